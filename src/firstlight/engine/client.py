@@ -16,13 +16,27 @@ from firstlight.engine.agreement import Overruled
 from firstlight.engine.death import Death
 from firstlight.engine.jobs import Bans, Held, Listener, new_canary
 from firstlight.engine.launcher import Launcher, LocalLauncher, cannot_start
-from firstlight.engine.messages import Abort, Entered, Notice, Pulse, Ready, Stats, Stepped, Submit, Tested, Working
+from firstlight.engine.messages import (
+    Abort,
+    Entered,
+    Notice,
+    Pause,
+    Pulse,
+    Ready,
+    Stats,
+    Stepped,
+    Submit,
+    Tested,
+    Working,
+)
 from firstlight.engine.ranks import Ranks
 from firstlight.engine.recovery import Recovery, give_up
 from firstlight.exceptions import EngineError, FirstlightError
 from firstlight.log import logger
 from firstlight.plan import Job, Update
 from firstlight.startup import Startup
+
+_DRAIN_POLL_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -55,10 +69,16 @@ class EngineClient:
         self._lock = threading.RLock()  # keeps the jobs in step with what the current engine was sent
         self._held: dict[int, Held] = {}
         self._unsent: dict[int, Held] = {}  # those of them that the current engine does not have
+        self._parked: dict[int, Held] | None = None  # during a sleep, the jobs that have come since it began
+        self._is_paused = False
+        self._may_live = threading.Event()  # cleared while a sleep keeps the engine's processes away
+        self._may_live.set()
+        self._delivering = threading.Lock()  # taken before `_lock`, so that nothing follows a job's last update
         self._recovery = Recovery(self._prefix)
         self._canary_id: int | None = None
         self._deaths: deque[Death] = deque(maxlen=10)
         self._retired: Ranks | None = None  # an engine that we ended on purpose
+        self._released: Ranks | None = None  # one that we ended for a sleep
         self._settled = threading.Event()  # ready, or failed
         self._supervisor: threading.Thread | None = None
         self._ranks = Ranks(self._launcher if self._launcher.head_start else None)
@@ -102,7 +122,7 @@ class EngineClient:
 
     @property
     def num_held(self) -> int:
-        return len(self._held)
+        return len(self._held) + len(self._parked or ())
 
     def new_id(self) -> int:
         return next(self._shared.ids)
@@ -118,6 +138,9 @@ class EngineClient:
         held = {each.job.id: each for each in jobs}
         with self._lock:
             self._raise_failure()
+            if self._parked is not None:
+                self._parked |= held
+                return
             self._held |= held
             self._unsent |= held
             self._dispatch()
@@ -125,18 +148,67 @@ class EngineClient:
     def abort(self, job_ids: Iterable[int]) -> None:
         """The jobs' listeners hear no more."""
         with self._lock:
-            live = [job_id for job_id in job_ids if job_id in self._held]
+            parked = self._parked or {}
+            live = [job_id for job_id in job_ids if not parked.pop(job_id, None) and job_id in self._held]
             if sent := [job_id for job_id in live if job_id not in self._unsent]:
                 self._ranks.send(Abort(sent))
             for job_id in live:
                 self._drop(job_id)
             self._dispatch()
 
+    def hold_back(self) -> None:
+        """Begins a sleep: new jobs wait for `resume`."""
+        with self._lock:
+            self._raise_failure()
+            self._parked = self._parked or {}
+
+    def drain(self) -> None:
+        """After `hold_back`: returns when the jobs from before it have ended."""
+        self.pause(is_paused=False)
+        while self._held and self.failure is None:
+            time.sleep(_DRAIN_POLL_S)
+
+    def fail_all(self, error: str) -> None:
+        """After `hold_back`: ends the jobs from before it."""
+        with self._delivering:
+            with self._lock:
+                ended = list(self._held.values())
+                self.abort(list(self._held))
+            for held in ended:
+                held.listener(Update(held.job.id, finish_reason="error", error=error))
+
+    def pause(self, *, is_paused: bool = True) -> None:
+        with self._lock:
+            self._is_paused = is_paused
+            self._ranks.send(Pause(is_paused))
+            self._dispatch()
+
+    def release(self) -> None:
+        """Ends the engine's processes until `resume`. The jobs stay here."""
+        with self._lock:
+            self._raise_failure()
+            self._may_live.clear()
+            self._settled.clear()
+            self.is_ready = False
+            self._released = ranks = self._retire()
+        ranks.wait()
+
+    def resume(self) -> None:
+        """Ends a sleep, and returns at once."""
+        with self._lock:
+            self._raise_failure()
+            parked, self._parked = self._parked or {}, None
+            self._held |= parked
+            self._unsent |= parked
+            self._may_live.set()
+            self.pause(is_paused=False)
+
     def close(self, reason: str = "the engine has been closed") -> None:
         if os.getpid() != self._owner:
             return
         self.failure = self.failure or EngineError(reason)
         with self._lock:
+            self._may_live.set()
             ranks = self._ranks
             ranks.kill()
             if self._supervisor is None:
@@ -161,14 +233,18 @@ class EngineClient:
             jobs, self._unsent = [held.resumed() for held in self._unsent.values()], {}
         if jobs:
             self._ranks.send(Submit.of(jobs))
-        self._ranks.has_jobs = bool(self._held)
+        self._ranks.has_jobs = bool(self._held) and not self._is_paused
 
     def _drop(self, job_id: int) -> Held | None:
         self._unsent.pop(job_id, None)
         if self._recovery.forget(job_id):
-            self._retired = self._ranks
-            self._ranks.kill()
+            self._retire()
         return self._held.pop(job_id, None)
+
+    def _retire(self) -> Ranks:
+        self._retired = self._ranks
+        self._ranks.kill()
+        return self._ranks
 
     def _fail(self, job_id: int, error: str) -> None:
         if held := self._drop(job_id):
@@ -186,7 +262,9 @@ class EngineClient:
                     if self._ranks is not self._retired:
                         self._judge(death, working_on, config)
                     self.stats = Stats()
-                    self.num_restarts += 1
+                    self.num_restarts += self._ranks is not self._released
+                self._may_live.wait()
+                self._raise_failure()
                 self._launch(config, respawn=True)
         except FirstlightError as error:
             self._give_up(error)
@@ -203,6 +281,10 @@ class EngineClient:
             if respawn:
                 self._ranks = Ranks(self._launcher)
             self._ranks.start(configs, self._recovery.rungs_to_skip, self._recovery.bad_links)
+            if not self._may_live.is_set():  # a sleep began during `prepare`
+                self._released = self._retire()
+            if self._is_paused:
+                self._ranks.send(Pause(True))
             self._unsent = self._held.copy()
             self._dispatch()
 
@@ -214,7 +296,8 @@ class EngineClient:
         self._ranks.close()
         with self._lock:
             orphans = [held for job_id, held in self._held.items() if job_id != self._canary_id]
-            self._held, self._unsent = {}, {}
+            orphans += (self._parked or {}).values()
+            self._held, self._unsent, self._parked = {}, {}, None
         if heir is not None:
             heir(orphans)
         else:
@@ -236,7 +319,8 @@ class EngineClient:
             match message:
                 case Stepped(updates, stats):
                     self._note(stats)
-                    self._deliver(updates)
+                    with self._delivering:
+                        self._deliver(updates)
                 case Working(job_ids, stats):
                     working_on = job_ids
                     self._note(stats)
@@ -253,10 +337,15 @@ class EngineClient:
                 case Overruled(rung, reason, is_told):
                     self._recovery.strike_out(rung, "do not run on every rank", reason, is_told=is_told)
                 case Ready(rung, stats):
-                    self.rung, self.stats, self.is_ready = rung, stats, True
-                    self._recovery.became_ready(time.monotonic())
-                    self._settled.set()
+                    self._became_ready(rung, stats)
         return working_on
+
+    def _became_ready(self, rung: str, stats: Stats) -> None:
+        with self._lock:
+            if self._ranks is not self._retired:
+                self.rung, self.stats, self.is_ready = rung, stats, True
+                self._recovery.became_ready(time.monotonic())
+                self._settled.set()
 
     def _note(self, stats: Stats) -> None:
         before, self.stats = self.stats, stats

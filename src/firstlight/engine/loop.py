@@ -18,6 +18,7 @@ from firstlight.engine.messages import (
     Abort,
     Channel,
     Entered,
+    Pause,
     Picked,
     Post,
     Probe,
@@ -152,8 +153,9 @@ class Loop:
                 announced = job_ids
                 self._send(Working(job_ids, core.stats()))
 
+        is_paused = False
         while True:
-            if core.has_work and self._inbox.empty():
+            if core.has_work and not is_paused and self._inbox.empty():
                 self._send(Stepped(core.step(announce), core.stats()))
                 if not core.has_work:
                     announce([])
@@ -166,6 +168,8 @@ class Loop:
                 case Abort(job_ids):
                     for job_id in job_ids:
                         core.remove(job_id)
+                case Pause() as pause:
+                    is_paused = pause.is_paused
             announce([], always=True)
 
 

@@ -76,6 +76,12 @@ class Abort(Struct, tag=True):
     job_ids: list[int]
 
 
+class Pause(Struct, tag=True):
+    """While paused, the engine takes in messages and starts no step."""
+
+    is_paused: bool
+
+
 class Entered(Struct, tag=True):
     """Sent before the work of a phase, so that the front knows what to blame if the engine dies of it."""
 
@@ -137,7 +143,7 @@ class Stepped(Struct, tag=True):
     stats: Stats
 
 
-ToEngine = Start | Probe | Verdict | Post | Submit | Abort
+ToEngine = Start | Probe | Verdict | Post | Submit | Abort | Pause
 ToFront = Entered | Pulse | Tested | Picked | Post | Notice | Failed | Ready | Working | Stepped
 Incoming = TypeVar("Incoming")
 _LENGTH_BYTES = 8

@@ -15,6 +15,7 @@ from firstlight.engine.messages import (
     Abort,
     Entered,
     Notice,
+    Pause,
     Picked,
     Post,
     Probe,
@@ -76,7 +77,7 @@ class Ranks:
         rank.seat(config)
         rank.send(Probe(config, skipped))
 
-    def send(self, message: Submit | Abort) -> None:
+    def send(self, message: Submit | Abort | Pause) -> None:
         self._owes_answer |= isinstance(message, Abort)
         if self._leader is not None:
             self._leader.send(message)

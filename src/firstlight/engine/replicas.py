@@ -20,6 +20,7 @@ from firstlight.engine.jobs import Held, Listener
 from firstlight.engine.messages import Stats
 from firstlight.engine.routing import Router
 from firstlight.engine.sites import Site, describe_seats, open_site
+from firstlight.engine.sleep import Sleep
 from firstlight.exceptions import EngineError, FirstlightError
 from firstlight.log import logger
 from firstlight.plan import Job, Update
@@ -46,7 +47,9 @@ class Replicas:
         self.on_step: Callable[[int, Stats, Stats], None] | None = None  # takes a replica, its figures before and after
         self.failure: FirstlightError | None = None  # once set, the engine is finished
         self.clients: list[EngineClient] = []
+        self.sleep = Sleep(self.clients)
         self._site = site
+        self._era = ""  # a salt on all prompts since the prefix cache was last reset
         self._owner = os.getpid()
         self._lock = threading.Lock()  # clients call back under locks of their own, so none is called under this
         self._router = Router(count, 0)
@@ -107,12 +110,13 @@ class Replicas:
         if os.getpid() != self._owner:
             raise EngineError("the engine belongs to the process that started it, not to a fork of it")
         chosen, held = [], []
-        for request in requests:
+        for given in requests:
+            request = [(self._salted(job), listener) for job, listener in given] if self._era else given
             with self._lock:
                 if not (candidates := self._candidates()):
                     raise copy(self._why_finished())
                 chosen.append(self._router.route([job for job, _ in request], candidates))
-            held += [Held(job, partial(self._on_update, listener)) for job, listener in request]
+            held += [Held(job, partial(self._on_update, listener), job.output.copy()) for job, listener in request]
         self._hand_out(held)
         return chosen
 
@@ -126,6 +130,10 @@ class Replicas:
         for replica, live in by_replica.items():
             self.clients[replica].abort(live)
 
+    def reset_prefix_cache(self) -> None:
+        """No later job finds what an earlier one has cached. Those blocks are evicted as any that nobody asks for."""
+        self._era = os.urandom(16).hex()
+
     def close(self, reason: str = "the engine has been closed") -> None:
         if os.getpid() != self._owner:
             return
@@ -134,6 +142,9 @@ class Replicas:
         for client in [*self._revivals.copy().values(), *self.clients]:
             client.close(self.failure.message)
         self._site.close()
+
+    def _salted(self, job: Job) -> Job:
+        return structs.replace(job, cache_salt=self._era + ("" if job.cache_salt is None else f":{job.cache_salt}"))
 
     def _new_client(self, index: int, *, is_shown: bool = False) -> EngineClient:
         shared = self._shared
@@ -220,6 +231,8 @@ class Replicas:
         delay_s = _FIRST_RETRY_S
         while not self._closed.wait(delay_s):
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+            if self.sleep.is_sleeping:
+                continue
             try:
                 client = self._revivals[index] = self._new_client(index)
                 if self._closed.is_set():
@@ -229,11 +242,18 @@ class Replicas:
                 if not self._closed.is_set():
                     logger.warning("%s; trying again in %d s", error.message, delay_s)
                 continue
-            with self._lock:
-                if client.failure is not None:
-                    continue
-                self._num_past_restarts += self.clients[index].num_restarts + 1
-                self.clients[index] = client
-                self._router.lost_cache(index)
-            return logger.info("replica %d serves again", index)
+            with self.sleep.lock:
+                if self.sleep.is_sleeping:
+                    client.close()
+                elif self._install(index, client):
+                    return logger.info("replica %d serves again", index)
         return None
+
+    def _install(self, index: int, client: EngineClient) -> bool:
+        with self._lock:
+            if client.failure is not None:
+                return False
+            self._num_past_restarts += self.clients[index].num_restarts + 1
+            self.clients[index] = client
+            self._router.lost_cache(index)
+        return True
