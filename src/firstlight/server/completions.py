@@ -7,8 +7,9 @@ from firstlight.exceptions import ValidationError
 from firstlight.frontend.detokenizer import Detokenizer
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
 from firstlight.plan import Scores
+from firstlight.server.choices import ChoicesReply
 from firstlight.server.errors import Json
-from firstlight.server.reply import Reply, finite
+from firstlight.server.reply import finite
 from firstlight.server.requests import GenerationRequest
 from firstlight.server.service import Service
 
@@ -25,7 +26,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
         return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 

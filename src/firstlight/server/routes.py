@@ -15,11 +15,12 @@ from firstlight.server import openapi, requests
 from firstlight.server.audio import TASKS, AudioRoutes
 from firstlight.server.audio_request import AudioRequest
 from firstlight.server.body import Bodies
-from firstlight.server.chat import ChatReply, ChatRequest
+from firstlight.server.chat import ChatReply
 from firstlight.server.completions import CompletionReply, CompletionRequest
 from firstlight.server.errors import JsonResponse
 from firstlight.server.service import Service
 from firstlight.server.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
+from firstlight.server.turn import ChatRequest
 from firstlight.version import __version__
 
 VLLM_VERSION = "0.32.0"  # the release whose interfaces are followed; clients choose features by it

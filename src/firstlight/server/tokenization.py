@@ -4,10 +4,10 @@ import threading
 
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.detokenizer import Detokenizer
-from firstlight.server.chat import ChatRequest
 from firstlight.server.errors import Json, JsonResponse
 from firstlight.server.requests import Request
 from firstlight.server.service import Service
+from firstlight.server.turn import ChatRequest
 
 MAX_CHARACTERS = 2**23  # tokenizing takes many times the memory of the text
 
@@ -39,10 +39,8 @@ def tokenize(service: Service, request: TokenizeRequest, abandoned: threading.Ev
         shared = set(request.__struct_fields__) & set(ChatRequest.__struct_fields__)
         as_chat = ChatRequest(**{name: getattr(request, name) for name in shared})
         text = prompts.expand_chat(as_chat.chat(service, abandoned))
-    if len(text) > MAX_CHARACTERS:
-        raise ValidationError(f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}", param="prompt")
     add = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
-    tokens = tokenizer.encode(text, add_special_tokens=add)
+    tokens = _encode(service, text, add_special_tokens=add)
     return JsonResponse(
         {
             "count": len(tokens),
@@ -51,6 +49,19 @@ def tokenize(service: Service, request: TokenizeRequest, abandoned: threading.Ev
             "token_strs": list(map(tokenizer.piece, tokens)) if request.return_token_strs else None,
         }
     )
+
+
+def count_tokens(service: Service, request: ChatRequest, abandoned: threading.Event | None) -> int:
+    """The length of the prompt that the request would get, even if that is more than the context."""
+    with_tools = request.tool_choice != "none" or not service.options.exclude_tools_when_tool_choice_none
+    text = service.frontend.prompts.expand_chat(request.chat(service, abandoned, with_tools=with_tools))
+    return len(_encode(service, text, add_special_tokens=False))
+
+
+def _encode(service: Service, text: str, *, add_special_tokens: bool) -> list[int]:
+    if len(text) > MAX_CHARACTERS:
+        raise ValidationError(f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}", param="prompt")
+    return service.frontend.prompts.require_tokenizer("prompt").encode(text, add_special_tokens=add_special_tokens)
 
 
 def detokenize(service: Service, request: DetokenizeRequest) -> JsonResponse:
