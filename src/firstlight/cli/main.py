@@ -14,6 +14,7 @@ _COMMANDS = {
     "chat": ("client:chat", "Chat with a running server."),
     "complete": ("client:complete", "Have a running server complete text."),
     "wait": ("wait:main", "Wait until a server is ready or has failed."),
+    "bench": ("bench:main", "Measure a server, or the engine by itself."),
     "doctor": ("doctor:main", "Say whether a model will run here, without loading it."),
     "explain": ("explain:main", "Name the root cause in a failed log of vLLM, SGLang or firstlight."),
     "collect-env": ("collect_env:main", "Print a report on this machine, fit for an issue."),

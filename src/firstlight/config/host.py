@@ -68,6 +68,12 @@ def find_memory(root: Path = Path("/")) -> Memory:
     return Memory(total, free)
 
 
+def allow_many_open_files() -> None:
+    """Each stream takes a descriptor, and the usual limit is 1,024."""
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+
 def says_out_of_memory(error_text: str) -> bool:
     """torch raises a RuntimeError where Python would raise a MemoryError."""
     signs = ("MemoryError", "Cannot allocate memory", "can't allocate memory", "std::bad_alloc")

@@ -1,18 +1,17 @@
 """Answers on the port while the model loads, then serves it, until a signal or a failure ends the server."""
 
 import logging
-import resource
 import signal
 import socket
 import ssl
 import threading
 import time
-from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import uvicorn
 
+from firstlight.config.host import allow_many_open_files
 from firstlight.config.options import EngineOptions
 from firstlight.config.server_options import ServerOptions
 from firstlight.diagnose.report import as_fatal
@@ -96,8 +95,7 @@ def run_server(model: EngineOptions, options: ServerOptions, engine: Replicas, l
     config.ssl = tls
     for library in ("uvicorn", "asyncio"):
         logging.getLogger(library).addHandler(handler)
-    with suppress(OSError, ValueError):  # each stream takes a descriptor, and the usual limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_open_files()
     server = _Server(config, options, engine, status)
 
     def load_model() -> None:
