@@ -144,8 +144,7 @@ def _read_records(path: str, shape: type[_Record]) -> list[_Record]:
     where = path
     try:
         if text.lstrip().startswith("["):
-            records = msgspec.json.decode(text, type=list[shape], strict=False)  # type: ignore[valid-type]
-            return records
+            return msgspec.json.decode(text, type=list[shape], strict=False)  # type: ignore[valid-type]
         for number, line in enumerate(text.split("\n"), 1):
             where = f"line {number} of {path}"
             if line := line.removeprefix("\ufeff").strip():

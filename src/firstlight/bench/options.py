@@ -30,6 +30,8 @@ class _Commas(JsonList):
         return f"a list with commas, each item {self.item.expects}"
 
     def parse(self, text: str) -> list[Any]:
+        if text.lstrip().startswith("["):
+            return super().parse(text)
         return [self.item.parse(each.strip()) for each in text.split(",")]
 
 
@@ -128,8 +130,10 @@ class LoadOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ResultOptions(Options):
-    percentile_metrics: Sequence[str] = option(METRICS[:3], _Commas(OneOf(*METRICS)), "Times to report.")
-    metric_percentiles: Sequence[float] = option((99,), _Commas(Number(0, 100)), "Their percentiles.")
+    percentile_metrics: Sequence[str] = option(
+        METRICS[:3], _Commas(OneOf(*METRICS)), "Of ttft, tpot, itl and e2el, with commas."
+    )
+    metric_percentiles: Sequence[float] = option((99,), _Commas(Number(0, 100)), "Their percentiles, with commas.")
     goodput: list[tuple[str, str]] | None = option(
         None, ListOf(_OBJECTIVE), "Count the requests within all these limits, such as `ttft:500 tpot:50`, in ms."
     )

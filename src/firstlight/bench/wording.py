@@ -12,7 +12,7 @@ from firstlight.frontend.tokenizer import Tokenizer
 Prompt = str | list[int]
 
 # After a space, each is one token to nearly any tokenizer that has seen English.
-_COMMON = """the of and to in is that for it as with was on be by at this have from or one had not but what all were when
+_COMMON = """the of and to in is that for it as with was on be by at this have from or one had not but what all were
 we there can an your which their said if do will each about how up out them then she many some so these would other into
 has more her two like him see time could no make than first been its who now people my made over did down only way find
 use may water long little very after words called just where most know get through back much before go good new"""
