@@ -33,6 +33,8 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, tag="plain"):
     dtype: str
     shape: tuple[int, ...]
     stamp: tuple[int, int]  # of the file, when its header was read
+    # Of a GGUF file's q and k: the size of a head whose rows are stored as pairs, one from each of its halves.
+    paired_rows: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +63,7 @@ def file_that_lacks(source: Source, part: str) -> str | None:
     if (source.folder / _INDEX).exists():
         return None if part in read_text(source.folder / _INDEX) else _INDEX
     path = source.folder / _SINGLE
-    return _SINGLE if path.is_file() and not any(part in name for name in _read_header(path)) else None
+    return _SINGLE if path.is_file() and not any(part in name for name in read_header(path)) else None
 
 
 def find_tensors(source: Source, rename: Rename, on_download: OnDownload | None = None) -> dict[str, StoredTensor]:
@@ -76,7 +78,7 @@ def find_tensors(source: Source, rename: Rename, on_download: OnDownload | None 
                 note="only safetensors weights are read: .bin and .pt files can run code",
                 hint="load it with transformers and call `save_pretrained`, or pass `--load-format dummy`",
             )
-        return {name: tensor for name, tensor in _read_header(source.folder / _SINGLE).items() if rename(name)}
+        return {name: tensor for name, tensor in read_header(source.folder / _SINGLE).items() if rename(name)}
 
     headers = {}
     for shard in shards:
@@ -87,7 +89,7 @@ def find_tensors(source: Source, rename: Rename, on_download: OnDownload | None 
                 hint="download the model again",
                 kind="corrupt-weights",
             )
-        headers[shard] = _read_header(source.folder / shard)
+        headers[shard] = read_header(source.folder / shard)
     for name, shard in files.items():
         if name not in headers[shard]:
             raise _damaged(source.folder / shard, f"the index puts {quote(name)} in it, but it is not there")
@@ -120,7 +122,7 @@ def _damaged(path: Path, evidence: str) -> ModelError:
     )
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         size, _ = stamp = stamp_of(path.stat())
         with path.open("rb") as file:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from firstlight.config.gguf.settings import read_generation_config
 from firstlight.config.model_config import TOKEN_IDS, ModelConfig
 from firstlight.config.options import EngineOptions
+from firstlight.config.source import Source
 from firstlight.config.text_files import read_json
 from firstlight.exceptions import OptionError, ValidationError
 from firstlight.log import logger, quote
@@ -25,8 +27,8 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
 
 
-def read_generation_defaults(folder: Path, config: ModelConfig, options: EngineOptions) -> GenerationDefaults:
-    own = read_json(folder / _FILE, optional=True)
+def read_generation_defaults(source: Source, config: ModelConfig, options: EngineOptions) -> GenerationDefaults:
+    own = read_generation_config(source.gguf) if source.gguf else read_json(source.folder / _FILE, optional=True)
     chosen = options.override_generation_config or {}
     for key in chosen.keys() - _KEYS.keys():
         raise OptionError(
@@ -48,6 +50,6 @@ def read_generation_defaults(folder: Path, config: ModelConfig, options: EngineO
     if sampling:
         logger.info("sampling defaults: %s", ", ".join(f"{key}={value}" for key, value in sampling.items()))
 
-    sources = [config, *(ModelConfig(file, _FILE) for file in files)]
-    eos = {token for source in sources for token in source.get("eos_token_id", TOKEN_IDS, [])}
+    configs = [config, *(ModelConfig(file, _FILE) for file in files)]
+    eos = {token for each in configs for token in each.get("eos_token_id", TOKEN_IDS, [])}
     return GenerationDefaults(sampling, chosen.get("max_new_tokens"), frozenset(eos - {-1}))

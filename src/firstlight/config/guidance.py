@@ -5,6 +5,9 @@ from pathlib import Path
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from firstlight.config.engine_config import EngineConfig
+from firstlight.config.gguf.header import is_gguf
+from firstlight.config.gguf.parts import Gguf
+from firstlight.config.gguf.tokenizer import read_tokenizer_json
 from firstlight.config.text_files import read_text
 from firstlight.exceptions import ValidationError
 
@@ -13,7 +16,8 @@ def load_grammar_tokenizer(config: EngineConfig) -> LLTokenizer:
     vocabulary = config.vocabulary
     if vocabulary.tokenizer_file is None:
         raise ValidationError("structured output needs a tokenizer, and `--skip-tokenizer-init` is set")
-    text = read_text(Path(vocabulary.tokenizer_file))
+    path = Path(vocabulary.tokenizer_file)
+    text = read_tokenizer_json(Gguf(path.parent, path.name)) if is_gguf(path) else read_text(path)
     if not vocabulary.eos_token_ids:
         raise ValidationError("output cannot be constrained: the model names no end-of-sequence token")
     try:

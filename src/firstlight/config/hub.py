@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,15 @@ from huggingface_hub import (
     constants,
     errors,
     get_hf_file_metadata,
+    get_session,
     hf_hub_download,
     hf_hub_url,
     snapshot_download,
 )
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
+from firstlight.config.gguf.header import File
 from firstlight.config.options import EngineOptions
 from firstlight.exceptions import FirstlightError, ModelError, ResourceError
 from firstlight.log import format_bytes, logger, quote
@@ -34,6 +38,7 @@ from firstlight.redaction import redact
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "adapter_config.json",
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
@@ -74,8 +79,23 @@ class Repository:
         self._keywords["revision"] = self.folder.name  # the commit, so that all files belong together
 
     def list_files(self, suffix: str) -> list[str]:
-        """None are listed if the hub cannot be asked."""
-        return [name for name in self._files if name.endswith(suffix)] if isinstance(self._files, set) else []
+        """Those in the cache, if the hub cannot be asked."""
+        if isinstance(self._files, set):
+            return [name for name in self._files if name.endswith(suffix)]
+        return [str(path.relative_to(self.folder)) for path in self.folder.rglob(f"*{suffix}")]
+
+    def open(self, filename: str) -> File:
+        """For reading a little of a large file, before it is downloaded."""
+        if isinstance(self._files, FirstlightError):
+            raise self._files
+        if filename not in self._files:
+            raise ModelError(
+                f"{quote(self._name)} has no file {quote(filename)}",
+                hint=f"see its files at https://huggingface.co/{self._name}/tree/{self.folder.name}",
+                kind="model-path-not-found",
+            )
+        with self._errors():
+            return File(f"{self._name}/{filename}", self._size(filename), partial(self._read, filename))
 
     def plan_download(self, filenames: Iterable[str]) -> dict[str, int]:
         """The sizes of those that the hub has and the cache lacks, once it is sure that they fit."""
@@ -122,8 +142,26 @@ class Repository:
             done = end
 
     def _size(self, filename: str) -> int:
-        url = hf_hub_url(self._name, filename, revision=self.folder.name)
-        return get_hf_file_metadata(url, token=self._keywords["token"], timeout=_PATIENCE_S).size or 0
+        return get_hf_file_metadata(self._url(filename), token=self._keywords["token"], timeout=_PATIENCE_S).size or 0
+
+    def _url(self, filename: str) -> str:
+        return hf_hub_url(self._name, filename, revision=self.folder.name)
+
+    def _read(self, filename: str, offset: int, count: int) -> bytes:
+        wanted = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        headers, url = build_hf_headers(token=self._keywords["token"]) | wanted, self._url(filename)
+        with (
+            self._errors(),
+            get_session().stream("GET", url, headers=headers, timeout=_PATIENCE_S, follow_redirects=True) as reply,
+        ):
+            hf_raise_for_status(reply)
+            data, unwanted = bytearray(), 0 if reply.status_code == 206 else offset  # a mirror may ignore ranges
+            for chunk in reply.iter_bytes():
+                data += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
 
     def _cached(self) -> Path | None:
         try:
@@ -142,7 +180,9 @@ class Repository:
         small = [name for name in self._files if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)]
         if cached and cached.name == info.sha and all((cached / name).exists() for name in small):
             return cached
-        return Path(snapshot_download(self._name, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar, **self._keywords))
+        folder = Path(snapshot_download(self._name, allow_patterns=_SMALL_FILES, tqdm_class=_NoBar, **self._keywords))
+        folder.mkdir(parents=True, exist_ok=True)  # a repository of GGUF files may have no small one
+        return folder
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from firstlight.config.model_config import COUNT, POSITIVE, ModelConfig
 from firstlight.exceptions import ModelError
-from firstlight.readers import Boolean, JsonObject, Number, OneOf
+from firstlight.readers import Boolean, JsonObject, ListOf, Number, OneOf
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -25,6 +25,7 @@ class RopeSpec(Struct, frozen=True):
     scale: float = 1.0  # multiplies cosines and sines
     latent_score_scale: float = 1.0  # yarn: latent attention, and no other kind, multiplies its scores by this
     axes: tuple[int, ...] = ()  # for each pair: the axis of a token's three positions that turns it. Empty: it has one
+    divisors: tuple[float, ...] = ()  # for each pair: what its frequency is divided by, as a GGUF file may say
 
 
 def read_rope(
@@ -50,8 +51,11 @@ def read_rope(
     if "rope_type" not in values and rope.get("factor", POSITIVE, 1) != 1:
         raise ModelError(f"{rope.origin} have a `factor`, but no `rope_type` to say how it applies")
     kind = rope.get("rope_type", OneOf("default", "linear", "llama3", "yarn"), "default")
+    divisors = tuple(rope.get("frequency_divisors", ListOf(POSITIVE), ()))
+    if divisors and (kind != "default" or len(divisors) != dims // 2):
+        raise ModelError(f"{rope.origin} have `frequency_divisors`, which need to be {dims // 2} and the only scaling")
     if kind == "default":
-        return RopeSpec(dims, theta)
+        return RopeSpec(dims, theta, divisors=divisors)
     if kind == "linear":
         return RopeSpec(dims, theta, kind, rope.get("factor", POSITIVE))
 

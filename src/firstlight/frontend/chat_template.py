@@ -80,8 +80,9 @@ def read_template_option(value: str) -> str:
 
 
 def _find_templates(tokenizer: Tokenizer) -> dict[str, str]:
-    folder = tokenizer.folder
-    stored = tokenizer.config.get("chat_template")
+    folder, stored = tokenizer.origin, tokenizer.config.get("chat_template")
+    if not isinstance(folder, Path):  # a GGUF file holds all of its own
+        return {entry["name"]: entry["template"] for entry in stored or ()}
     stored = stored or read_json(folder / "chat_template.json", optional=True).get("chat_template")
     templates = {"default": stored} if isinstance(stored, str) else {}
     if isinstance(stored, list):

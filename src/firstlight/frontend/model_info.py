@@ -28,14 +28,14 @@ class ModelInfo:
         self.grammar_settings = read_grammar_settings(options.structured_outputs_config)
         check_parser_name("reasoning_parser", options.reasoning_parser, REASONING_FORMATS)
         self.model = Model(options)
-        self.defaults = read_generation_defaults(self.model.source.folder, self.model.config, options)
+        self.defaults = read_generation_defaults(self.model.source, self.model.config, options)
         words = _tokenizer_source(self.model, options)
         self.sources = [self.model.source, *filter(None, [words])]
         self.media = _open_media(self.model.spec, options)
         self.processor = processor = self.media.processor if self.media else None
         marks = processor.reserved_texts if processor else ()
         escapes = options.escape_special_tokens
-        self.tokenizer = Tokenizer(words.folder, escapes=escapes, marks=marks) if words else None
+        self.tokenizer = Tokenizer(words.gguf or words.folder, escapes=escapes, marks=marks) if words else None
         self.renderer = ChatRenderer(self.tokenizer, template, processor) if self.tokenizer else None
         name = self.choose_parser("reasoning_parser", options.reasoning_parser, detect_reasoning_format)
         self.reasoning = REASONING_FORMATS[name] if name else None
@@ -81,7 +81,7 @@ def _tokenizer_source(model: Model, options: EngineOptions) -> Source | None:
         return None
     name = options.tokenizer or options.model
     if name != options.model or options.tokenizer_revision is not None:
-        return Source(name, options.tokenizer_revision, options)
+        return Source(name, options.tokenizer_revision, options, wants="tokenizer.json")
     if (borrowed := model.family.borrowed_tokenizer) and not (model.source.folder / "tokenizer.json").exists():
         raise ModelError(
             f"{quote(options.model)} has no tokenizer",

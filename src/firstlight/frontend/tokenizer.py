@@ -12,9 +12,9 @@ from typing import Any
 import tokenizers
 
 from firstlight.config.engine_config import Vocabulary
-from firstlight.config.text_files import read_json
+from firstlight.config.gguf.parts import Gguf
 from firstlight.exceptions import FirstlightError, ValidationError
-from firstlight.frontend.tokenizer_files import load_backend, read_special_tokens
+from firstlight.frontend.tokenizer_files import load_backend, read_config, read_special_tokens, tokenizer_file
 
 # A Unicode non-character. Put inside a special token, it hides it, and is dropped before the text is split.
 ESCAPE = "\ufdd0"
@@ -27,12 +27,12 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, escapes: bool = False, marks: Collection[str] = ()) -> None:
-        """`marks` are the texts that stand for media."""
-        self.folder = folder
-        self.config = read_json(folder / "tokenizer_config.json", optional=True)
-        self.special_tokens = read_special_tokens(folder, self.config)
-        self._backend = load_backend(folder, self.config, self.special_tokens.values())
+    def __init__(self, origin: Path | Gguf, *, escapes: bool = False, marks: Collection[str] = ()) -> None:
+        """`origin` is a folder or a GGUF file. `marks` are the texts that stand for media."""
+        self.origin = origin
+        self.config = read_config(origin)
+        self.special_tokens = read_special_tokens(origin, self.config)
+        self._backend = load_backend(origin, self.config, self.special_tokens.values())
         self._added = self._backend.get_added_tokens_decoder()
         self.bos_token_id = self._named_id("bos_token")
         self.eos_token_id = self._named_id("eos_token")
@@ -54,7 +54,7 @@ class Tokenizer:
             size=max(self._backend.get_vocab_size(False), max(self._added, default=-1) + 1),
             eos_token_ids=() if self.eos_token_id is None else (self.eos_token_id,),
             max_length=int(length) if isinstance(length, int | float) and 1 <= length < 2**31 else None,
-            tokenizer_file=str(self.folder / "tokenizer.json"),
+            tokenizer_file=str(tokenizer_file(self.origin)),
         )
 
     @cached_property
@@ -101,7 +101,10 @@ class Tokenizer:
             transformers = import_module("transformers")
         except ImportError:
             raise FirstlightError("`get_tokenizer` needs transformers", hint="pip install transformers") from None
-        return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        if isinstance(self.origin, Path):
+            return transformers.AutoTokenizer.from_pretrained(self.origin, trust_remote_code=False)
+        backend = load_backend(self.origin, self.config, self.special_tokens.values())
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **self.config)
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special

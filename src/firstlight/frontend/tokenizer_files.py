@@ -1,4 +1,4 @@
-"""Builds the tokenizer that transformers would, from tokenizer.json and the files beside it."""
+"""Builds the tokenizer that transformers would, from tokenizer.json and the files beside it, or from a GGUF file."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -6,29 +6,41 @@ from typing import Any
 
 import tokenizers
 
+from firstlight.config.gguf.parts import Gguf
+from firstlight.config.gguf.tokenizer import read_tokenizer_config, read_tokenizer_json
 from firstlight.config.text_files import read_json, read_text
 from firstlight.exceptions import ModelError
 
 _ADDED_TOKEN_TRAITS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_special_tokens(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+def read_config(origin: Path | Gguf) -> dict[str, Any]:
+    if isinstance(origin, Gguf):
+        return read_tokenizer_config(origin)
+    return read_json(origin / "tokenizer_config.json", optional=True)
+
+
+def read_special_tokens(origin: Path | Gguf, config: Mapping[str, Any]) -> dict[str, str]:
     """By role, such as `eos_token`."""
-    named = read_json(folder / "special_tokens_map.json", optional=True)
+    named = {} if isinstance(origin, Gguf) else read_json(origin / "special_tokens_map.json", optional=True)
     named |= {key: value for key, value in config.items() if value is not None}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
     return {key: text for key, text in texts.items() if key.endswith("_token") and text and isinstance(text, str)}
 
 
-def load_backend(folder: Path, config: Mapping[str, Any], special_tokens: Iterable[str]) -> Any:
-    path = folder / "tokenizer.json"
-    if not path.exists():
+def tokenizer_file(origin: Path | Gguf) -> Path:
+    return origin.path if isinstance(origin, Gguf) else origin / "tokenizer.json"
+
+
+def load_backend(origin: Path | Gguf, config: Mapping[str, Any], special_tokens: Iterable[str]) -> Any:
+    path = tokenizer_file(origin)
+    if isinstance(origin, Path) and not path.exists():
         raise ModelError(
-            f"there is no tokenizer.json in {folder}",
+            f"there is no tokenizer.json in {origin}",
             note="transformers writes one with `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`",
             hint="pass `--tokenizer` a model that has one, or `--skip-tokenizer-init` to work in token ids",
         )
-    text = read_text(path)
+    text = read_tokenizer_json(origin) if isinstance(origin, Gguf) else read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing more specific
@@ -40,7 +52,7 @@ def load_backend(folder: Path, config: Mapping[str, Any], special_tokens: Iterab
     try:
         _add_listed_tokens(backend, config.get("added_tokens_decoder") or {})
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise ModelError(f"`added_tokens_decoder` is malformed in {folder}/tokenizer_config.json") from None
+        raise ModelError(f"`added_tokens_decoder` is malformed in {path.parent}/tokenizer_config.json") from None
     unmarked = set(special_tokens) - {token.content for token in backend.get_added_tokens_decoder().values()}
     backend.add_special_tokens([token for token in unmarked if backend.token_to_id(token) is not None])
     return backend

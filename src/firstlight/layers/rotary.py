@@ -15,6 +15,8 @@ class Rotary(nn.Module):
         self.kernels = backend.kernels
         self.scale = rope.scale
         plain = 1.0 / rope.theta ** (torch.arange(0, rope.dims, 2).float() / rope.dims)
+        if rope.divisors:
+            plain /= torch.tensor(rope.divisors)
         kept = _share_kept(rope, plain)
         self.frequencies = (plain * kept + plain / rope.factor * (1 - kept)).to(self.kernels.device)
         self.axes = torch.tensor(rope.axes, dtype=torch.int32).to(self.kernels.device) if rope.axes else None

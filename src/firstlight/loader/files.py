@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -59,6 +60,7 @@ class Files:
             os.close(self._descriptors.popitem()[1])
 
     def whole(self, stored: StoredTensor) -> Array:
+        """In the order of the file."""
         data = np.empty(stored.nbytes, np.uint8)
         self._read(stored, stored.offset, data.data)
         progress.tick(loaded_bytes=len(data))
@@ -66,6 +68,8 @@ class Files:
 
     def part(self, stored: StoredTensor, rows: range, columns: range | None = None, *, again: bool = False) -> Array:
         """Valid until the next call. Only a matrix has `columns`. What is read `again` does not count as loaded."""
+        if stored.paired_rows:
+            return self._unpaired(stored, rows, columns, again)
         row_bytes, size = stored.nbytes // stored.shape[0], DTYPE_BYTES[stored.dtype]
         offset, wanted = stored.offset + rows.start * row_bytes, row_bytes if columns is None else len(columns) * size
         if columns is None or row_bytes - wanted < PAGE_BYTES:
@@ -80,6 +84,14 @@ class Files:
                 self._read(stored, offset + row * row_bytes + columns.start * size, line.data)
                 progress.tick()
             array = _typed(data, stored)
+        progress.tick(loaded_bytes=0 if again else array.nbytes)
+        return array
+
+    def _unpaired(self, stored: StoredTensor, rows: range, columns: range | None, again: bool) -> Array:
+        size, heads = stored.paired_rows, covering(rows, stored.paired_rows)
+        whole = range(heads.start * size, heads.stop * size)
+        order = np.arange(len(whole)).reshape(-1, size // 2, 2).swapaxes(1, 2).reshape(-1)[within(rows, whole.start)]
+        array = self.part(structs.replace(stored, paired_rows=0), whole, columns, again=True)[order]
         progress.tick(loaded_bytes=0 if again else array.nbytes)
         return array
 

@@ -32,6 +32,8 @@ class AnyModel:
             raise Skip("only folders and Hugging Face ids are read")
         hub = EngineOptions(model=name, download_dir=options.get("download_dir"), hf_token=options.get("hf_token"))
         self.source = Source(name, options.get("revision"), hub)
+        if self.source.names_gguf:
+            raise Skip("GGUF files are not read")
         path = self.source.folder / "config.json"
         if not path.exists():
             if path.with_name("params.json").exists() or options.get("config_format") == "mistral":

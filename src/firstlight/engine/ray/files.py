@@ -63,7 +63,7 @@ def describe_file(path: str, sources: Iterable[Source]) -> Wanted:
     for source in sources:
         if source.commit and Path(path).is_relative_to(source.folder):
             filename = str(Path(path).relative_to(source.folder))
-            return Wanted(path, wanted.fingerprint, source.name, source.commit, filename)
+            return Wanted(path, wanted.fingerprint, source.place, source.commit, filename)
     return wanted
 
 
