@@ -118,6 +118,8 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     state_slot: int | None = None  # read and updated in place; what it holds counts as zero when `start` is 0
     spans: tuple[Span, ...] = ()  # of the media that these tokens are part of, or attend to
     rope_shift: int = 0  # by the media that end before these tokens
+    ahead: int = 0  # so many more positions have blocks, and the worker may go on into them with the tokens it draws
+    num_drafts: int = 0  # its last tokens are guesses, and the row before each is sampled too
 
 
 class Copy(Struct, frozen=True):
@@ -148,6 +150,11 @@ class Plan(Struct, frozen=True, omit_defaults=True):
         return not (self.advances or self.encodes or self.dropped)
 
     @property
+    def is_burst(self) -> bool:
+        """Every sequence decodes, and may yield several tokens."""
+        return any(each.ahead for each in self.advances)
+
+    @property
     def job_ids(self) -> list[int]:
         """Those that it works for. One may come more than once."""
         return [each.job_id for each in self.advances] + [each.job_id for each in self.encodes]
@@ -159,6 +166,20 @@ class Effort(NamedTuple):
     multiplies: int = 0
     seconds: float = 0.0
     spoiled: tuple[int, ...] = ()  # those that it finished, and that raised or gave NaN on any rank
+
+
+class DraftCounts(Struct):
+    """What speculation has come to so far."""
+
+    num_drafts: int
+    num_tokens: int
+    num_accepted: list[int]  # by position in the draft
+
+    def add(self, length: int, accepted: int) -> None:
+        self.num_drafts += 1
+        self.num_tokens += length
+        for position in range(accepted):
+            self.num_accepted[position] += 1
 
 
 class TokenScore(Struct, frozen=True, array_like=True):
@@ -183,3 +204,4 @@ class Update(Struct, omit_defaults=True):
     finish_reason: FinishReason | None = None
     error: str | None = None
     refused: bool = False  # the error is the request's own doing
+    num_rolled_back: int = 0  # tokens before its last that are still to be computed, since a state was put back

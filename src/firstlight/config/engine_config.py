@@ -8,12 +8,21 @@ from firstlight.config.sharding import Share
 from firstlight.config.spec import ModelSpec
 from firstlight.config.weights import Weights
 
+MOST_DRAFTING = 4  # sequences that speculate at once, where each needs memory of its own for that
+
 
 class Vocabulary(Struct, frozen=True):
     size: int  # the model's ids from here on are padding, and are never sampled
     eos_token_ids: tuple[int, ...] = ()
     max_length: int | None = None  # the tokenizer's own idea of the context
     tokenizer_file: str | None = None
+
+
+class Speculation(Struct, frozen=True):
+    num_tokens: int  # in a draft, at most
+    least_lookup: int  # the lengths of suffix that are looked up, if there is no draft model
+    most_lookup: int
+    draft: "EngineConfig | None" = None
 
 
 class EngineConfig(Struct, frozen=True):
@@ -33,6 +42,13 @@ class EngineConfig(Struct, frozen=True):
     stall_timeout_s: float
     async_scheduling: bool | None = None  # None: on a GPU
     place: Place = Place()
+    num_scheduler_steps: int = 1
+    speculation: Speculation | None = None
+
+    @property
+    def max_ahead(self) -> int:
+        """How many positions a burst may go beyond its first."""
+        return self.num_scheduler_steps - 1 + (self.speculation.num_tokens if self.speculation else 0)
 
     @property
     def seat(self) -> Seat:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from firstlight.config.checkpoint import DTYPE_BYTES
+from firstlight.config.engine_config import MOST_DRAFTING
 from firstlight.config.memory_plan import MemoryPlan, StatePoolSpec, peak_blocks, pools_of, states_of
 from firstlight.config.options import EngineOptions
 from firstlight.config.seat_memory import Occupant
@@ -149,7 +150,8 @@ class _Rank:
         self._options, self._occupant, on_gpu = options, occupant, occupant.seat.gpu is not None
         self.cache = cache = _Cache(spec, occupant.share, options, kv_dtype, on_gpu)
         pool = states_of(spec, occupant.share)
-        slots = (1 + on_gpu) * pool.slot_bytes  # that of one sequence, and the spare
+        speculates = options.speculative_config or options.spec_method or options.spec_model
+        slots = (1 + on_gpu + MOST_DRAFTING * bool(speculates)) * pool.slot_bytes  # one sequence's, and the spares
         taken = occupant.weight_bytes + occupant.working_bytes(spec, options) + slots + cache.spare_bytes
         self.encoder = encoder = _Encoder(spec, occupant.share, options, context)
         for_media = encoder.working_bytes + encoder.largest_bytes

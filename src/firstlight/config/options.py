@@ -240,6 +240,20 @@ class SchedulerOptions(Options):
     async_scheduling: bool | None = option(
         None, Maybe(Boolean()), "Start each step before the last has ended. Without it: on a GPU, and not on a CPU."
     )
+    num_scheduler_steps: int = option(
+        16,
+        Integer(1, 256),
+        "Most tokens that a sequence decodes in one step, which then ends within 40 ms. 1 sends each as it is drawn.",
+    )
+    speculative_config: dict[str, Any] | None = option(
+        None,
+        _OBJECT,
+        "Speculative decoding: `method` (`ngram` or `draft_model`), `model`, `num_speculative_tokens` and more.",
+        short="-sc",
+    )
+    spec_method: str | None = option(None, _TEXT, "Its `method`.")
+    spec_model: str | None = option(None, _TEXT, "Its `model`.")
+    spec_tokens: int | None = option(None, Maybe(Integer(1)), "Its `num_speculative_tokens`.")
 
 
 @dataclass(frozen=True, kw_only=True)

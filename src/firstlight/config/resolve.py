@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
-from firstlight.config.engine_config import EngineConfig, Vocabulary
+from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.host import Memory, count_threads, find_memory
@@ -19,6 +19,7 @@ from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
 from firstlight.config.spec import EncoderSpec
+from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft
 from firstlight.config.split_checks import cannot_split, check_split, warn_of_detours
 from firstlight.config.text_files import read_json
 from firstlight.config.vllm_options import is_switched_on
@@ -34,6 +35,7 @@ class Model:
     def __init__(self, options: EngineOptions, config: Mapping[str, Any] | None = None) -> None:
         """`config` stands in for config.json."""
         self._options = options
+        self._speculation = SpeculationSettings.of(options)
         self.source = Source(options.model, options.revision, options)
         path = self.source.folder / "config.json"
         if config is None and not path.exists():
@@ -79,9 +81,11 @@ class Model:
         context = self._context(vocabulary.max_length)
         seats = seats or _equal_seats(options.split.num_ranks)
         shares = [Share.at(Place(options.split, rank), self.quantization) for rank in range(options.split.num_ranks)]
+        speculation = self._settle_speculation(context, seats[options.split.leader], on_download)
+        draft_bytes = bytes_of_draft(speculation.draft) if speculation and speculation.draft else 0
 
         weights, is_random = Weights(None, self.quantization), options.load_format == "dummy"
-        occupants = _occupants(seats, shares, EstimatedBytes(spec, weights, dtype, random=is_random))
+        occupants = _occupants(seats, shares, EstimatedBytes(spec, weights, dtype, random=is_random), draft_bytes)
         memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
         if not is_random:
             weights = find_weights(self.source, self.quantization, self.rename, on_download)
@@ -89,7 +93,9 @@ class Model:
             _check_has_encoder(spec.encoder, weights.tensors)
             if spec.tied_embeddings and not _settle_tie(weights.tensors, self.family.embedding):
                 spec = structs.replace(spec, tied_embeddings=False)
-            occupants = _occupants(seats, shares, CountedBytes(spec, weights, dtype, self.family.embedding))
+            occupants = _occupants(
+                seats, shares, CountedBytes(spec, weights, dtype, self.family.embedding), draft_bytes
+            )
             memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
         warn_of_detours(spec, shares[0])
         warn_of_shortfalls(memory_plan, options, context, occupants)
@@ -110,7 +116,19 @@ class Model:
             strict_kernels=options.strict_kernels,
             stall_timeout_s=options.stall_timeout,
             place=Place(options.split, options.split.leader),
+            num_scheduler_steps=options.num_scheduler_steps,
+            speculation=speculation,
         )
+
+    def _settle_speculation(self, context: int, seat: Seat, on_download: OnDownload | None) -> Speculation | None:
+        settings, draft = self._speculation, None
+        if settings is None:
+            return None
+        if draft_options := settings.draft_options():
+            model = Model(draft_options)
+            check_draft(model.spec, self.spec, seat)
+            draft = settings.fit_draft(model.engine_config(None, (), on_download, [seat]), context)
+        return settings.settle(draft)
 
     def _read_encoder(self) -> EncoderSpec | None:
         """None also if the options allow no medium that it takes."""
@@ -153,13 +171,17 @@ def _equal_seats(count: int) -> list[Seat]:
     return [Seat(Memory(memory.total_bytes // count, memory.free_bytes // count), count_threads())] * count
 
 
-def _occupants(seats: Sequence[Seat], shares: Sequence[Share], sizes: EstimatedBytes | CountedBytes) -> list[Occupant]:
+def _occupants(
+    seats: Sequence[Seat], shares: Sequence[Share], sizes: EstimatedBytes | CountedBytes, draft_bytes: int
+) -> list[Occupant]:
     occupants = []
     for index, seat in enumerate(seats):
         replica, rank = divmod(index, len(shares))
         names = [f"rank {rank}"] * (len(shares) > 1) + [f"replica {replica}"] * (len(seats) > len(shares))
         weight_bytes = sizes.of(shares[rank], seat.gpu is not None)
-        occupants.append(Occupant(seat, shares[rank], weight_bytes, " of ".join(names)))
+        occupants.append(
+            Occupant(seat, shares[rank], weight_bytes, " of ".join(names), draft_bytes * shares[rank].place.is_leader)
+        )
     return occupants
 
 

@@ -30,6 +30,7 @@ class Occupant:
     share: Share
     weight_bytes: int
     name: str = ""  # among several
+    draft_bytes: int = 0  # for a draft model and its caches
 
     def working_bytes(self, model: ModelSpec, options: EngineOptions) -> int:
         spec, place, rows = self.share.of_model(model), self.share.place, options.max_num_batched_tokens
@@ -38,7 +39,7 @@ class Occupant:
             per_row += place.split.shards * (model.hidden_size + max(layer.mlp.width for layer in spec.layers))
         logits = LOGIT_ROWS * model.vocab_size * place.is_last_stage
         if self.seat.gpu is None:
-            return _PROCESS_BYTES + 4 * (rows * per_row + logits * (2 + 2 * has_shards))
+            return _PROCESS_BYTES + self.draft_bytes + 4 * (rows * per_row + logits * (2 + 2 * has_shards))
         fixed = _CONTEXT_BYTES + GPU_WORKSPACE_BYTES + _COLLECTIVES_BYTES * (has_shards + (place.split.stages > 1))
         fixed += _NEIGHBOUR_BYTES * (2 - place.is_first_stage - place.is_last_stage)
         if not options.enforce_eager:  # graphs keep their activations apart from those of other steps

@@ -24,7 +24,6 @@ _SHORT = {
     "data_parallel_start_rank": "-dpr",
     "data_parallel_hybrid_lb": "-dph",
     "data_parallel_external_lb": "-dpe",
-    "speculative_config": "-sc",
 }
 
 
@@ -41,7 +40,7 @@ NO_EFFECT = {
         kda_prefill_backend kda_decode_backend mamba_backend mamba_cache_mode mamba_block_size mamba_cache_dtype
         mamba_ssm_cache_dtype mm_encoder_attn_backend mm_encoder_tp_mode
         mm_processor_cache_type safetensors_load_strategy prefix_caching_hash_algo
-        long_prefill_token_threshold api_server_count swap_space guided_decoding_backend num_scheduler_steps
+        long_prefill_token_threshold api_server_count swap_space guided_decoding_backend
         max_seq_len_to_capture code_revision master_addr master_port max_loras max_lora_rank max_cpu_loras
         data_parallel_address data_parallel_rpc_port""",
     ),
@@ -77,12 +76,12 @@ UNSUPPORTED = {
     ),
     **_declare(
         Maybe(Text()),
-        "spec_method spec_model spec_tokens otlp_traces_endpoint tool_parser_plugin reasoning_parser_plugin",
+        "otlp_traces_endpoint tool_parser_plugin reasoning_parser_plugin",
         [],
     ),
     **_declare(
         Maybe(JsonObject()),
-        "speculative_config kv_transfer_config kv_events_config pooler_config override_pooler_config",
+        "kv_transfer_config kv_events_config pooler_config override_pooler_config",
         [{}],
     ),
     **_declare(ListOf(Anything()), "lora_modules logits_processors", [[]]),

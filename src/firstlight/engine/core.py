@@ -41,11 +41,16 @@ class Core:
         cache = manager(config.memory, step_tokens, prefix_caching=config.enable_prefix_caching)
         self._pacer = Pacer(config.spec.break_even_context, CPU_PACE if kernels.device.type == "cpu" else GPU_PACE)
         encodings = EncodingCache(config.memory.encoding_bytes, config.memory.idle_encoding_bytes)
+        self._overlaps = steps_overlap(config, kernels)
         self._scheduler = Scheduler(
-            cache, encodings, self._pacer, max_num_seqs=config.max_num_seqs, max_step_tokens=step_tokens
+            cache,
+            encodings,
+            self._pacer,
+            max_num_seqs=config.max_num_seqs,
+            max_step_tokens=step_tokens,
+            max_ahead=0 if self._overlaps else config.max_ahead,
         )
         self._worker = Worker(config, kernels, group)
-        self._overlaps = steps_overlap(config, kernels)
         self._in_flight: _Flight | None = None  # between steps, only if they overlap
         self._collected_at = 0.0
         self._encoding_s = 0.0  # in all
@@ -72,16 +77,20 @@ class Core:
         self._worker.remove(job_id)
         self._started_at.pop(job_id, None)
 
-    def step(self, announce: Callable[[list[int]], None] = lambda job_ids: None) -> list[Update]:
+    def step(
+        self, announce: Callable[[list[int]], None] = lambda job_ids: None, may_go_on: Callable[[], bool] = lambda: True
+    ) -> list[Update]:
         """Starts a plan, and returns its updates or, if steps overlap, those of the plan before.
 
-        `announce` hears the jobs of both, before any work.
+        `announce` hears the jobs of both, before any work. `may_go_on` is asked between the passes of a burst.
         """
         failures = self._admit_compiled()
         plan, earlier = self._scheduler.schedule(), self._in_flight
         if plan.is_empty and earlier is None:
             return failures
         announce(list(dict.fromkeys(plan.job_ids + (earlier.plan.job_ids if earlier else []))))
+        if plan.is_burst:
+            return failures + self._commit(plan, self._run_burst(plan, may_go_on))
         flight = self._execute(plan)
         if not self._overlaps:
             self._worker.sample()
@@ -108,6 +117,13 @@ class Core:
         for job_id in plan.job_ids:
             self._started_at.setdefault(job_id, now)
         return _Flight(plan, start, self._clock() - start)
+
+    def _run_burst(self, plan: Plan, may_go_on: Callable[[], bool]) -> list[Update]:
+        for job_id in plan.job_ids:
+            self._started_at.setdefault(job_id, time.monotonic())
+        updates = self._worker.run_burst(plan, may_go_on)
+        self._num_computed_tokens += sum(len(update.token_ids) for update in updates)
+        return updates
 
     def _collect(self, flight: _Flight) -> list[Update]:
         updates = self._worker.collect()
@@ -150,4 +166,5 @@ class Core:
             kv_usage=scheduler.cache.usage,
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,
+            drafts=self._worker.bursts.draft_counts,
         )

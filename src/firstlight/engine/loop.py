@@ -156,7 +156,7 @@ class Loop:
         is_paused = False
         while True:
             if core.has_work and not is_paused and self._inbox.empty():
-                self._send(Stepped(core.step(announce), core.stats()))
+                self._send(Stepped(core.step(announce, self._inbox.empty), core.stats()))
                 if not core.has_work:
                     announce([])
                 continue

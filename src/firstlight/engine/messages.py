@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct, msgpack, structs
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.plan import Job, Medium, Update
+from firstlight.plan import DraftCounts, Job, Medium, Update
 from firstlight.startup import Phase
 
 
@@ -122,6 +122,7 @@ class Stats(Struct, frozen=True):
     kv_usage: float = 0.0  # the share of blocks that sequences hold
     num_preemptions: int = 0
     num_computed_tokens: int = 0
+    drafts: DraftCounts | None = None
 
 
 class Ready(Struct, tag=True):

@@ -32,6 +32,7 @@ class Output:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     error: FirstlightError | None = None
+    pieces: list["Output"] = field(default_factory=list, compare=False)  # what a step added, token by token
 
     def extend(self, delta: "Output") -> None:
         self.text += delta.text
@@ -101,6 +102,7 @@ class Choice:
             step.scores = (update.scores or [])[count - 1 : count]
             self.output.extend(step)
             delta.extend(step)
+            delta.pieces.append(step)
             if step.finish_reason:
                 break
         return delta

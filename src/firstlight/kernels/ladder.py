@@ -118,6 +118,8 @@ def _try(rung: Rung, config: EngineConfig, witness: Witness) -> Kernels | None:
         if not isinstance(kernels := rung.open(), NativeKernels):
             torch.set_num_threads(config.num_threads)
         self_test(kernels, config)
+        if config.speculation and config.speculation.draft and config.place.is_leader:
+            self_test(kernels, config.speculation.draft)
     except Exception as error:
         if says_out_of_memory(repr(error)):  # no fault of the rung's
             raise

@@ -2,6 +2,9 @@
 
 A device carries out plans in order, so to the next plan, one that has been started is as good as done. It can be
 committed at once, and all that is then unknown is the tokens that it draws, for which the next has placeholders.
+
+Where plans do not overlap, one in which every sequence decodes is a burst: each gets blocks for some more tokens, and
+its update tells how far the worker went.
 """
 
 import math
@@ -33,7 +36,14 @@ class _Draft:
 
 class Scheduler:
     def __init__(
-        self, cache: CacheManager, encodings: EncodingCache, pacer: Pacer, *, max_num_seqs: int, max_step_tokens: int
+        self,
+        cache: CacheManager,
+        encodings: EncodingCache,
+        pacer: Pacer,
+        *,
+        max_num_seqs: int,
+        max_step_tokens: int,
+        max_ahead: int = 0,
     ) -> None:
         self.cache = cache
         self.encodings = encodings
@@ -43,6 +53,7 @@ class Scheduler:
         self._pacer = pacer
         self._max_num_seqs = max_num_seqs
         self._max_step_tokens = max_step_tokens
+        self._max_ahead = max_ahead
         self._sequences: dict[int, Sequence] = {}
         self._retired: set[Sequence] = set()  # they have nothing more to compute, and await their last tokens
         self._owes_turn = False  # a shorter prompt waits for the encoder, and goes before the first's next medium
@@ -74,8 +85,12 @@ class Scheduler:
             self._advance_prompts(draft, self._allowed_to_pass(draft, first))
             self._owes_turn = draft.queue.for_encoder and first.media.is_under_way
         self._advance_prompts(draft, self._prompts())
-        advances = [_describe(sequence, start) for sequence, start in draft.starts.items()]
-        return Plan(self.cache.take_copies() if advances else [], advances, *self.encodings.take_work())
+        dropped, encodes = self.encodings.take_work()
+        is_burst = self._max_ahead > 0 and not (dropped or encodes) and self._only_decodes(draft)
+        advances = [
+            _describe(each, start, self._reserve(each) if is_burst else 0) for each, start in draft.starts.items()
+        ]
+        return Plan(self.cache.take_copies() if advances else [], advances, dropped, encodes)
 
     def spoil(self, encoding_id: int) -> None:
         """An encoding of the plan to be committed has failed. Nothing made of it may outlast those who hold it."""
@@ -90,11 +105,12 @@ class Scheduler:
         another is made or a job is removed.
         """
         failed = {update.job_id for update in updates if update.error is not None}
+        beyond = {each.job_id: len(each.token_ids) - 1 - each.num_rolled_back for each in updates if each.token_ids}
         for update in updates:
             self._take(update)
         for advance in plan.advances:
             if advance.job_id not in failed:  # whose placeholder stood for no token
-                self._commit(advance)
+                self._commit(advance, beyond[advance.job_id] if advance.ahead else 0)
         for update in updates:
             if update.finish_reason:
                 self.remove(update.job_id)
@@ -111,9 +127,10 @@ class Scheduler:
                 update.finish_reason = reason
                 del update.token_ids[count:]
 
-    def _commit(self, advance: Advance) -> None:
+    def _commit(self, advance: Advance, num_beyond: int) -> None:
         sequence = self._sequences[advance.job_id]
-        self.cache.commit(sequence, advance.start + len(advance.token_ids))
+        sequence.num_scheduled += num_beyond
+        self.cache.commit(sequence, advance.start + len(advance.token_ids) + num_beyond)
         sequence.media.commit(self.encodings, sequence.num_committed)
         sequence.unscored = sequence.unscored[advance.num_scored :]
         if sequence.awaits_last_token:
@@ -138,6 +155,15 @@ class Scheduler:
         decode_work = -draft.work
         draft.work = self._pacer.work_for_prompts(decode_work)
         draft.multiplies_per_work = self._pacer.multiplies_for_prompts(decode_work) / draft.work
+
+    def _only_decodes(self, draft: _Draft) -> bool:
+        """Whether a burst would hold up nobody but those who wait for a sequence to end."""
+        return all(each.is_decoding and draft.starts.get(each) == each.num_scheduled - 1 for each in self.running)
+
+    def _reserve(self, sequence: Sequence) -> int:
+        """Blocks for a burst, if they are free. Returns how many more tokens they hold."""
+        ahead = min(self._max_ahead, sequence.num_left - 1)
+        return ahead if self.cache.grow(sequence, sequence.num_scheduled + ahead) else 0
 
     def _prompts(self) -> list[Sequence]:
         """Those with tokens to compute: the running, then the front of the queue."""
@@ -230,7 +256,7 @@ def _work_left(draft: _Draft, sequence: Sequence, position: int) -> float:
     return sequence.num_tokens - position + sequence.media.multiplies_from(position) / draft.multiplies_per_work
 
 
-def _describe(sequence: Sequence, start: int) -> Advance:
+def _describe(sequence: Sequence, start: int, ahead: int) -> Advance:
     end = sequence.num_scheduled
     scored = range(max(start, sequence.unscored.start), min(end, sequence.unscored.stop))
     return Advance(
@@ -243,4 +269,5 @@ def _describe(sequence: Sequence, start: int) -> Advance:
         state_slot=sequence.state_slot,
         spans=sequence.media.spans(end),
         rope_shift=sequence.media.rope_shift_at(start),
+        ahead=ahead,
     )

@@ -81,6 +81,16 @@ class Sequence:
         return self.awaits_token and self.num_tokens - len(self.job.prompt) >= self.job.sampling.max_tokens
 
     @property
+    def num_left(self) -> int:
+        """How many more tokens it may draw."""
+        return len(self.job.prompt) + self.job.sampling.max_tokens - len(self.token_ids)
+
+    @property
+    def is_decoding(self) -> bool:
+        """It is past its prompt, and all of it is in a plan."""
+        return self.num_scheduled == len(self.token_ids) > len(self.job.prompt)
+
+    @property
     def num_reusable(self) -> int:
         """How many tokens may come from the cache: those before the first whose logits are needed."""
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
@@ -107,9 +117,7 @@ class Sequence:
         self.token_ids.append(token_id)
         if token_id in self.job.sampling.stop_token_ids:
             return "stop"
-        if len(self.token_ids) - len(self.job.prompt) >= self.job.sampling.max_tokens:
-            return "length"
-        return None
+        return "length" if self.num_left <= 0 else None
 
     def _with_media(self, parent: bytes, start: int, end: int) -> bytes:
         """Adds to a hash the media that start between these positions."""

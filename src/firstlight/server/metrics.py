@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import prometheus_client as prometheus
@@ -10,6 +11,7 @@ from firstlight.engine.messages import Stats
 from firstlight.frontend.frontend import Frontend
 from firstlight.frontend.generation import Choice, Generation
 from firstlight.log import logger
+from firstlight.plan import DraftCounts
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160,
                 640, 2560)  # fmt: skip
@@ -54,6 +56,8 @@ class Metrics:
         self._declare_state()
         self._declare_settings(frontend)
         self._declare_counters()
+        if speculation := frontend.config.speculation:
+            self._declare_drafts(speculation.num_tokens)
         self._declare_histograms(frontend.config.memory.max_model_len)
         self._engine.on_step = self._on_step
         prometheus.Gauge(
@@ -81,8 +85,12 @@ class Metrics:
         replica = choice.generation.replica
         self._add(replica, generation_tokens=num_tokens)
         self._recent["output"] += num_tokens
-        if gap_s is not None:
-            self._observe(replica, inter_token_latency_seconds=gap_s, time_per_output_token_seconds=gap_s)
+        if gap_s is None:
+            return
+        for name in ("inter_token_latency_seconds", "time_per_output_token_seconds"):
+            observe = self._histograms[name][replica].observe
+            for _ in range(num_tokens):  # those of one step share its time
+                observe(gap_s / num_tokens)
 
     def finished(self, choice: Choice, reason: str, times: Times | None) -> None:
         replica = choice.generation.replica
@@ -139,6 +147,19 @@ class Metrics:
         self._add(replica, num_preemptions=after.num_preemptions - before.num_preemptions)
         if tokens := after.num_computed_tokens - before.num_computed_tokens:
             self._observe(replica, iteration_tokens_total=tokens)
+        if after.drafts is not None and after.drafts != before.drafts:
+            self._on_drafts(replica, before.drafts or DraftCounts(0, 0, []), after.drafts)
+
+    def _on_drafts(self, replica: int, before: DraftCounts, after: DraftCounts) -> None:
+        accepted = [new - old for new, old in zip_longest(after.num_accepted, before.num_accepted, fillvalue=0)]
+        self._add(
+            replica,
+            spec_decode_num_drafts=after.num_drafts - before.num_drafts,
+            spec_decode_num_draft_tokens=after.num_tokens - before.num_tokens,
+            spec_decode_num_accepted_tokens=sum(accepted),
+        )
+        for series, count in zip(self._accepted_by_position, accepted, strict=True):
+            series[replica].inc(count)
 
     def _add(self, replica: int, **amounts: int) -> None:
         for name, amount in amounts.items():
@@ -202,6 +223,17 @@ class Metrics:
         self._counters = {name: self._new(prometheus.Counter, name, help) for name, help in helps.items()}
         finishes = self._family(prometheus.Counter, "request_success", "Sequences that ended.", ["finished_reason"])
         self._finishes = {reason: self._series(finishes, finished_reason=reason) for reason in _FINISH_REASONS}
+
+    def _declare_drafts(self, longest: int) -> None:
+        helps = {
+            "spec_decode_num_drafts": "Drafts that were checked.",
+            "spec_decode_num_draft_tokens": "Tokens in them.",
+            "spec_decode_num_accepted_tokens": "Tokens of drafts that held.",
+        }
+        self._counters |= {name: self._new(prometheus.Counter, name, help) for name, help in helps.items()}
+        name, help = "spec_decode_num_accepted_tokens_per_pos", "Tokens that held, by their place in the draft."
+        family = self._family(prometheus.Counter, name, help, ["position"])
+        self._accepted_by_position = [self._series(family, position=str(place)) for place in range(longest)]
 
     def _declare_histograms(self, max_model_len: int) -> None:
         lengths = [size for power in range(10) for digit in (1, 2, 5) if (size := digit * 10**power) <= max_model_len]

@@ -25,7 +25,7 @@ class Run:
         self._latest_at: dict[Choice, float] = {}
 
     async def additions(self, receive: Receive, patience_s: float = 0) -> AsyncGenerator[list[Addition], None]:
-        """Yields what has come since the last time, or nothing when `patience_s` pass in silence.
+        """Yields what has come since the last time, token by token, or nothing when `patience_s` pass in silence.
 
         Raises if the client leaves or a choice fails. However it ends, the engine stops working on it.
         """
@@ -54,7 +54,9 @@ class Run:
                 additions = [self._record(*item) for item in items if item is not None]
                 if len(additions) < len(items):
                     raise ClientDisconnect
-                yield [addition for addition in additions if addition[1].error is None]
+                yield [
+                    (choice, each) for choice, delta in additions if not delta.error for each in delta.pieces or [delta]
+                ]
                 for _, delta in additions:
                     if delta.error is not None:
                         raise delta.error

@@ -11,6 +11,8 @@ from firstlight.parallel.group import Group
 
 def steps_overlap(config: EngineConfig, kernels: Kernels) -> bool:
     """Whether a step is started before the last has ended."""
+    if config.speculation is not None:
+        return False
     return kernels.device.type != "cpu" if config.async_scheduling is None else config.async_scheduling
 
 

@@ -4,12 +4,18 @@ from typing import Any
 
 import torch
 
-from firstlight.config.engine_config import EngineConfig
+from firstlight.config.engine_config import MOST_DRAFTING, EngineConfig
 from firstlight.kernels.interface import KvCache, Sequences, StateCache
 from firstlight.kernels.memory import reserve_on
 from firstlight.layers.step import Cache, Step
 from firstlight.plan import Advance, Copy
 from firstlight.worker.inputs import Inputs
+
+
+def spare_slots(config: EngineConfig, device: torch.device) -> range:
+    """Those at the end of the state pool, which keep states while drafts are checked."""
+    first = config.memory.states.num_slots + (device.type != "cpu") if config.memory.states else 0
+    return range(first, first + MOST_DRAFTING * (config.speculation is not None))
 
 
 class Pools:
@@ -28,7 +34,7 @@ class Pools:
             for pool in memory.pools
         ]
         self._state_layers = states.layers if states else ()
-        shape = (states.num_slots + num_spare, len(states.layers), states.values) if states else (0,)
+        shape = (spare_slots(config, device).stop, len(states.layers), states.values) if states else (0,)
         self._states = reserve_on(device, shape, torch.float32)
         spare_blocks, spare_slot = [[pool.num_blocks] for pool in memory.pools], states.num_slots if states else None
         # A sequence of no job, which fills a step up to the size of a graph.

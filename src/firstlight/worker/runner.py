@@ -1,6 +1,7 @@
 """Turns a plan into one flat batch and runs the model on it. Every rank has one, and makes the same calls of it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +71,9 @@ class Runner:
         """For the rows of the latest plan that need them, LOGIT_ROWS at a time. Each is valid until the next."""
         if not self._group.place.is_last_stage:
             return
+        if any(advance.num_drafts for advance in self._plan.advances):
+            yield from self._logits_of_drafts()
+            return
         last_rows, job_ids, end = [], [], 0
         for advance in self._plan.advances:
             shift, end = advance.start + 1 - end, end + len(advance.token_ids)  # from a row to the position it predicts
@@ -82,6 +86,24 @@ class Runner:
                 job_ids.append(advance.job_id)
         for first in range(0, len(job_ids), LOGIT_ROWS):
             yield Drawing(job_ids[first : first + LOGIT_ROWS]), self._logits_of(last_rows[first : first + LOGIT_ROWS])
+
+    def repeat(self, token_ids: Sequence[int]) -> Tensor:
+        """The logits of the latest plan's sequences at their next position. For a CPU's only rank, and a row each."""
+        rows = len(token_ids)
+        progress.tick()
+        self._inputs.move_on(token_ids)
+        self._selected[:rows].copy_(self._body(rows))
+        return self._head(rows)
+
+    def _logits_of_drafts(self) -> Iterator[tuple[Drawing, Tensor]]:
+        """Every sequence's first row, then every second, and so on. There are LOGIT_ROWS at most."""
+        advances = self._plan.advances
+        starts = list(accumulate((len(advance.token_ids) for advance in advances), initial=0))
+        depths = range(1 + max(advance.num_drafts for advance in advances))
+        layers = [[index for index, each in enumerate(advances) if each.num_drafts >= depth] for depth in depths]
+        logits = self._logits_of([starts[index] + depth for depth in depths for index in layers[depth]])
+        for layer, part in zip(layers, logits.split(list(map(len, layers))), strict=True):
+            yield Drawing([advances[index].job_id for index in layer]), part
 
     def _advance(self, plan: Plan, drawn: Sequence[Tensor]) -> None:
         for copy in plan.copies:

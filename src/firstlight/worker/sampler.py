@@ -10,7 +10,7 @@ from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.kernels.interface import ALL_MASKED, NOT_FINITE, Draw, Kernels
-from firstlight.kernels.transfers import download, upload
+from firstlight.kernels.transfers import Fence, download, upload
 from firstlight.plan import Scores, Update
 from firstlight.worker.edits import edit_logits
 from firstlight.worker.sampling_state import SamplingState
@@ -70,6 +70,8 @@ class Sampler:
     def __init__(self, config: EngineConfig, kernels: Kernels) -> None:
         self._kernels = kernels
         self._num_token_ids = config.vocabulary.size
+        self._has_padding = config.vocabulary.size < config.spec.vocab_size
+        self._is_on_host = kernels.device.type == "cpu"
         self._scores_raw = config.logprobs_mode.startswith("raw_")
         self._normalises = config.logprobs_mode.endswith("_logprobs")
 
@@ -85,8 +87,7 @@ class Sampler:
         indices = {key: upload(rows, logits.device, np.int64) for key, rows in wanted.items()}
         raw = {key: logits.index_select(0, index) for key, index in indices.items() if self._scores_raw}
 
-        if self._num_token_ids < logits.shape[1]:
-            logits[:, self._num_token_ids :].fill_(-math.inf)
+        self._mask_padding(logits)
         edit_logits(logits, by_row)
         token_ids = self._kernels.draw(logits, [state.draw() if state else Draw(0.0) for state in states])
 
@@ -97,9 +98,24 @@ class Sampler:
             scores.append((wanted[key], self._score(scored, chosen, key)))
         return Drawn(by_row, token_ids, scores)
 
+    def sample_now(self, logits: Tensor, states: Sequence[SamplingState | None]) -> list[Update]:
+        """As `sample`, but it waits, and gives each state its token."""
+        plain = [state for state in states if state is not None and state.is_plain]
+        if len(plain) < len(states) or not self._is_on_host:
+            drawn = self.sample(logits, states)
+            Fence(logits.device).wait()
+            return drawn.accept()
+        self._mask_padding(logits)
+        token_ids = self._kernels.sample(logits, [state.draw() for state in plain])
+        return [_accept(state, token_id, None) for state, token_id in zip(plain, token_ids, strict=True)]
+
     def score_prompt(self, logits: Tensor, state: SamplingState, positions: range) -> PendingScores:
         token_ids = upload(list(state.job.prompt[positions.start : positions.stop]), logits.device, np.int32)
         return self._score(logits, token_ids, _Wanted(state.sampling.prompt_logprobs or 0, ()))
+
+    def _mask_padding(self, logits: Tensor) -> None:
+        if self._has_padding:
+            logits[:, self._num_token_ids :].fill_(-math.inf)
 
     def _score(self, logits: Tensor, token_ids: Tensor, wanted: _Wanted) -> PendingScores:
         return PendingScores(self._kernels, logits, token_ids, *wanted, normalised=self._normalises)

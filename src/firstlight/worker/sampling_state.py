@@ -54,6 +54,11 @@ class SamplingState:
         return bool(penalised or s.allowed_token_ids or s.bad_sequences or s.min_tokens or s.logit_bias or s.speech)
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Its token is drawn from the logits as they are, and nothing else is wanted of them."""
+        return not self.edits_logits and self.constraint is None and self.sampling.logprobs is None
+
+    @cached_property
     def penalises_frequency(self) -> bool:
         return bool(self.sampling.frequency_penalty or self.sampling.presence_penalty)
 

@@ -2,21 +2,25 @@
 
 `execute` starts the layers, `sample` starts the draws, and `collect` waits for them. A plan may be executed before
 the one before it is collected, but is sampled only after: grammars and penalties then know every earlier token, and
-their work on the host passes while the layers run.
+their work on the host passes while the layers run. A burst is carried out whole.
 """
 
-from msgspec import msgpack
+from collections.abc import Callable
+
+from msgspec import msgpack, structs
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.kernels.interface import Kernels
 from firstlight.kernels.transfers import Fence
 from firstlight.parallel.group import Group
 from firstlight.plan import Effort, Job, Plan, Update
+from firstlight.worker.burst import Bursts
 from firstlight.worker.constraint import Constraint
 from firstlight.worker.runner import Drawing, Runner, Scoring
 from firstlight.worker.sampler import Drawn, Sampler
 from firstlight.worker.sampling_state import SamplingState
 from firstlight.worker.scores import PendingScores
+from firstlight.worker.strand import Strand
 
 
 class Worker:
@@ -24,6 +28,8 @@ class Worker:
         self._group, self._device = group, kernels.device
         self._runner = Runner(config, kernels, group)
         self._sampler = Sampler(config, kernels)
+        self.bursts = Bursts(config, kernels, self._runner, self._sampler, self.execute)
+        self._burst_tokens = config.num_scheduler_steps
         self._states: dict[int, SamplingState] = {}
         # Of the plan that has been sampled, and not yet collected:
         self._scored: list[tuple[SamplingState, PendingScores]] = []
@@ -37,9 +43,17 @@ class Worker:
         """A token that is being drawn for it is dropped, even if a job with its id is added meanwhile."""
         if state := self._states.pop(job_id, None):
             state.has_ended = True
+        self.bursts.forget(job_id)
+
+    def run_burst(self, plan: Plan, may_go_on: Callable[[], bool]) -> list[Update]:
+        """A job that fails after some tokens has two updates."""
+        strands = [Strand(advance, self._states[advance.job_id], self._burst_tokens) for advance in plan.advances]
+        return self.bursts.run(plan.copies, strands, may_go_on)
 
     def execute(self, plan: Plan) -> Effort:
         """An empty plan tells the followers that none comes before the last is collected."""
+        if plan.advances and (restores := self.bursts.take_restores()):
+            plan = structs.replace(plan, copies=restores + plan.copies)
         if self._group.place.split.num_ranks > 1:
             self._group.tell(msgpack.encode(plan))
         if plan.is_empty:

@@ -1,0 +1,1 @@
+"""Guesses at a sequence's next tokens, which one pass of the model checks together."""
