@@ -10,6 +10,8 @@ from firstlight.log import quote
 from firstlight.readers import Boolean, Integer, ListOf, Maybe, Number, Reader, Text
 
 MAX_N = 16384
+MAX_BEAM_WIDTH = 256
+LENGTH_PENALTY = Number(-10, 10)
 _MAX_TOKEN_IDS = 2**20  # more than any vocabulary has
 _LOWEST_TEMPERATURE = 0.01  # lower ones could overflow the logits
 
@@ -191,9 +193,28 @@ class SamplingParams:
         ):
             if not isinstance(getattr(self, name), kind | None):
                 raise ValidationError(f"`{name}` must be a {kind.__name__}", param=name)
-        if self.extra_args:
-            raise ValidationError("`extra_args` is not supported yet", param="extra_args")
+        if not isinstance(self.extra_args, dict | None):
+            raise ValidationError("`extra_args` must be a dict", param="extra_args")
 
     def clone(self) -> "SamplingParams":
         """A copy with lists of its own. Fields changed since construction are checked again."""
         return replace(self)
+
+
+@dataclass
+class BeamSearchParams:
+    """For `LLM.beam_search`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # it changes nothing, as in vLLM: beams are ranked by the model's own logprobs
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self.beam_width = read_field("beam_width", Integer(1, MAX_BEAM_WIDTH), self.beam_width)
+        self.max_tokens = read_field("max_tokens", Integer(1), self.max_tokens)
+        self.length_penalty = read_field("length_penalty", LENGTH_PENALTY, self.length_penalty)

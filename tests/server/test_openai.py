@@ -106,7 +106,7 @@ def test_chat_logprobs_have_the_asked_length_and_raw_bytes(client):
         ({"top_p": 2}, "top_p", "at most 1"),
         ({"n": 2}, "n", "temperature"),
         ({"suffix": "x"}, "suffix", "not supported"),
-        ({"use_beam_search": True}, "use_beam_search", "not supported"),
+        ({"use_beam_search": True, "stop": "a"}, "stop", "beam search"),
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_field(client, stream, fields, param, message):

@@ -11,6 +11,7 @@ from firstlight.version import __version__
 
 _COMMANDS = {
     "serve": ("serve:main", "Serve a model over the OpenAI-compatible API."),
+    "run-batch": ("run_batch:main", "Answer a file of requests in OpenAI's batch format."),
     "chat": ("client:chat", "Chat with a running server."),
     "complete": ("client:complete", "Have a running server complete text."),
     "wait": ("wait:main", "Wait until a server is ready or has failed."),

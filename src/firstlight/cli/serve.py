@@ -3,8 +3,8 @@
 import itertools
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,24 @@ from firstlight.cli.flags import CommandLine
 from firstlight.cli.help import serve_help
 from firstlight.config.catalogue import KNOWN, for_server
 from firstlight.config.declare import Option
+from firstlight.config.options import EngineOptions
+from firstlight.config.server_options import ServerOptions
 from firstlight.diagnose.report import Report, as_fatal, describe_exit
 from firstlight.exceptions import OptionError
 from firstlight.log import log_as_json, logger
 from firstlight.readers import Text
 
+_EXAMPLE = "firstlight serve HuggingFaceTB/SmolLM2-360M-Instruct"
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
+
+def parse(arguments: Sequence[str], known: Mapping[str, Option] = KNOWN, usage: str = _EXAMPLE) -> dict[str, Any]:
     """The options given, by name. The command line wins over the config file."""
-    line = CommandLine(arguments, KNOWN | {"config": Option(None, Text())})
+    line = CommandLine(arguments, dict(known) | {"config": Option(None, Text())})
     values = line.values
     if path := values.pop("config", None):
         from firstlight.cli.config_file import read_config_file
 
-        values = read_config_file(Path(path).expanduser(), KNOWN) | values
+        values = read_config_file(Path(path).expanduser(), known) | values
     if len(line.positionals) > 1:  # not shown: after a mistyped flag, one could be a key
         raise OptionError(
             f"{len(line.positionals)} arguments belong to no flag, and only the model may",
@@ -33,7 +37,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         )
     values["model"] = line.positionals[0] if line.positionals else values.get("model")
     if not values["model"]:
-        raise OptionError("no model is named", hint="firstlight serve HuggingFaceTB/SmolLM2-360M-Instruct")
+        raise OptionError("no model is named", hint=usage)
     return values
 
 
@@ -44,9 +48,17 @@ def main(arguments: Sequence[str]) -> None:
             following = "".join(arguments[index + 1 : index + 2])
             print(serve_help(topic or ("" if following.startswith("-") else following)))
             return
+    with reporting(arguments) as report:
+        _serve(arguments, report)
+
+
+@contextmanager
+def reporting(arguments: Sequence[str]) -> Iterator[Report]:
+    """Any error ends the process, with its three lines and its report."""
     report = Report()
     try:
-        _serve(arguments, report)
+        report.aim_at(_report_file(arguments))
+        yield report
     except Exception as unexpected:
         error = as_fatal(unexpected)
         path = report.save(error, anywhere=True)
@@ -55,13 +67,16 @@ def main(arguments: Sequence[str]) -> None:
         raise SystemExit(error.exit_status) from None
 
 
-def _serve(arguments: Sequence[str], report: Report) -> None:
-    report.aim_at(_report_file(arguments))
-    report.options = values = parse(arguments)
+def settle(values: dict[str, Any], report: Report) -> tuple[EngineOptions, ServerOptions]:
+    report.options = values
     if values.get("log_format") == "json":
         log_as_json()
     report.aim_at(values.get("report_file"))
-    engine_options, server_options = for_server(values)
+    return for_server(values)
+
+
+def _serve(arguments: Sequence[str], report: Report) -> None:
+    engine_options, server_options = settle(parse(arguments), report)
     # Until the server takes over. As a container's first process, we would otherwise ignore it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 

@@ -58,6 +58,12 @@ class ApiOptions(Options):
     enable_prompt_tokens_details: bool = option(False, Boolean(), "Report cached tokens in `usage`.")
     enable_force_include_usage: bool = option(False, Boolean(), "Put `usage` in every chunk, and in a final one.")
     enable_request_id_headers: bool = option(False, Boolean(), "Put `X-Request-Id` on responses.")
+    server_dev_mode: bool = option(
+        False,
+        Boolean(),
+        "Open `/sleep`, `/wake_up`, `/is_sleeping`, `/reset_prefix_cache`.",
+        env="VLLM_SERVER_DEV_MODE",
+    )
     stream_interval: int = option(1, Integer(1), "Tokens per streamed chunk, after the first.")
     sse_keep_alive_interval: float = option(15, Number(0), "Seconds of silence before an SSE comment; 0 for none.")
 

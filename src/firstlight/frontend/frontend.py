@@ -1,9 +1,10 @@
 """The one path from a request to its outputs, for `LLM` and the server alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from firstlight.engine.replicas import Replicas
+from firstlight.frontend.beams import BeamGeneration, BeamSearch, check_beam_search
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
 from firstlight.frontend.grammars import Grammars
 from firstlight.frontend.jobs import JobMaker
@@ -11,7 +12,7 @@ from firstlight.frontend.model_info import ModelInfo
 from firstlight.frontend.prompts import Prompt, PromptReader
 from firstlight.log import format_bytes, logger
 from firstlight.plan import Update
-from firstlight.sampling_params import SamplingParams
+from firstlight.sampling_params import LENGTH_PENALTY, SamplingParams, read_field
 
 OutputListener = Callable[[Choice, Output], None]
 _PLAIN = Handling()
@@ -53,21 +54,47 @@ class Frontend:
         jobs = self._jobs.make(prompt, params, handling)
         return Generation(prompt, params, jobs, self.tokenizer, handling.markers)
 
+    def prepare_beams(
+        self, prompt: Prompt, params: SamplingParams, handling: Handling = _PLAIN, length_penalty: float | None = None
+    ) -> Generation:
+        """As `prepare`, for the best `n` outputs that a beam search of that width finds."""
+        config = self.config
+        check_beam_search(params, config)
+        penalty = read_field("length_penalty", LENGTH_PENALTY, 1.0 if length_penalty is None else length_penalty)
+        jobs = self._jobs.make(prompt, params, handling)
+        generation = BeamGeneration(prompt, params, jobs, self.tokenizer, handling.markers)
+        num_token_ids = min(config.vocabulary.size, config.spec.vocab_size)
+        generation.search = BeamSearch(self.engine, jobs[0], params.n, penalty, num_token_ids)
+        return generation
+
     def submit(self, generations: Sequence[Generation], listener: OutputListener) -> None:
         """`listener` is called on another thread with each addition, up to a choice's finish reason."""
+        plain = []
+        for generation in generations:
+            if isinstance(generation, BeamGeneration):
+                generation.replica = generation.search.start(partial(self._on_beams, generation, listener))
+            else:
+                plain.append(generation)
         replicas = self.engine.submit(
             [(choice.job, partial(self._on_update, choice, listener)) for choice in generation.choices]
-            for generation in generations
+            for generation in plain
         )
-        for generation, replica in zip(generations, replicas, strict=True):
+        for generation, replica in zip(plain, replicas, strict=True):
             generation.replica = replica
 
-    def abort(self, generations: Iterable[Generation]) -> None:
+    def abort(self, generations: Collection[Generation]) -> None:
+        for generation in generations:
+            if isinstance(generation, BeamGeneration):
+                generation.search.cancel()
         self.engine.abort(choice.job.id for generation in generations for choice in generation.choices)
 
     def _on_download(self, done_bytes: int, total_bytes: int) -> None:
         self.engine.check_import()
         self.engine.startup.advance("downloading", done_bytes, total_bytes)
+
+    def _on_beams(self, generation: Generation, listener: OutputListener, updates: list[Update]) -> None:
+        for choice, update in zip(generation.choices, updates, strict=True):
+            listener(choice, choice.apply(update))
 
     def _on_update(self, choice: Choice, listener: OutputListener, update: Update) -> None:
         delta = choice.apply(update)

@@ -72,6 +72,8 @@ class JobMaker:
             self._prompts.require_tokenizer("stop")
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             self._prompts.check_token_ids(getattr(params, name) or (), name)
+        if params.extra_args:
+            raise ValidationError("`extra_args` is not supported yet", param="extra_args")
         logprobs = self._logprobs("logprobs", params.logprobs)
         max_tokens = self._max_tokens(params, num_prompt_tokens)
         stop_token_ids = frozenset(params.stop_token_ids or ())

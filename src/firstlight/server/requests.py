@@ -95,6 +95,9 @@ class GenerationRequest(SamplingFields, kw_only=True):
     request_id: str | None = None
     cache_salt: str | None = None
     user: Any = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    vllm_xargs: Json | None = None
 
     response_format: ResponseFormat | None = None
     structured_outputs: Json | None = None
@@ -106,10 +109,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
     # Known only so that they can be refused: ignoring one would give a wrong answer.
     best_of: int | None = None
-    use_beam_search: bool | None = None
     logits_processors: Any = None
     kv_transfer_params: Any = None
-    vllm_xargs: Any = None
 
     def take_headers(self, headers: Mapping[str, str]) -> None:
         self.request_id = headers.get("x-request-id") or self.request_id
@@ -122,8 +123,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
                 ) from None
 
     def check(self) -> None:
-        self.refuse("use_beam_search", "logits_processors", "kv_transfer_params", "vllm_xargs")
-        if (self.best_of or 0) > (self.n or 1):
+        self.refuse("logits_processors", "kv_transfer_params")
+        if self.best_of and self.best_of > (self.n or 1):
             raise ValidationError("`best_of` above `n` is not supported", param="best_of")
         if self.stream_options is not None and not self.stream:
             raise ValidationError("`stream_options` needs `stream` to be true", param="stream_options")
@@ -133,6 +134,9 @@ class GenerationRequest(SamplingFields, kw_only=True):
     def sampling_params(self, defaults: Json, **derived: Any) -> SamplingParams:
         """`derived` are fields that the protocol spells its own way."""
         fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__ if name != "model"} | derived
+        fields["extra_args"] = self.vllm_xargs
+        if self.use_beam_search:  # nothing is drawn, so no setting of the draw counts
+            defaults, fields["temperature"] = {"max_tokens": defaults.get("max_tokens")}, None
         return SamplingParams(**defaults | {name: value for name, value in fields.items() if value is not None})
 
     def tokenization(self, params: SamplingParams, *, add_special_tokens: bool) -> Tokenization:

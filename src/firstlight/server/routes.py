@@ -17,6 +17,7 @@ from firstlight.server.audio_request import AudioRequest
 from firstlight.server.body import Bodies
 from firstlight.server.chat import ChatReply
 from firstlight.server.completions import CompletionReply, CompletionRequest
+from firstlight.server.development import development_routes
 from firstlight.server.errors import JsonResponse
 from firstlight.server.service import Service
 from firstlight.server.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
@@ -101,6 +102,7 @@ def routes_for(service: Service) -> list[Route]:
     return [
         *(Route(path, handlers.post, methods=["POST"]) for path in _POSTS),
         *(Route(path, handlers.audio.post, methods=["POST"]) for path in TASKS),
+        *development_routes(service),
         Route("/version", handlers.version),
         Route("/load", handlers.load),
         Route("/metrics", handlers.metrics),

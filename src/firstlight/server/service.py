@@ -1,9 +1,10 @@
 """What the routes share: the model, its names, and the count of work in hand."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from msgspec import msgpack, structs
 
@@ -66,9 +67,12 @@ class Service:
     ) -> list[Generation]:
         if handling.grammar is None and (structured := request.structured()):
             handling = replace(handling, grammar=self.frontend.grammars.for_params(*structured))
+        prepare: Callable[[Prompt, SamplingParams, Handling], Generation] = self.frontend.prepare
+        if request.use_beam_search:
+            prepare = partial(self.frontend.prepare_beams, length_penalty=request.length_penalty)
         generations, size = [], 0
         for prompt in prompts:
-            generations.append(self.frontend.prepare(prompt, params, replace(handling, priority=request.priority or 0)))
+            generations.append(prepare(prompt, params, replace(handling, priority=request.priority or 0)))
             size += params.n * len(msgpack.encode(structs.replace(generations[-1].choices[0].job, media=())))
             if size > MAX_EXPANDED_BYTES:
                 raise _too_many_choices(MAX_EXPANDED_BYTES)

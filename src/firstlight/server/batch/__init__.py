@@ -1,0 +1,1 @@
+"""`firstlight run-batch`: a file of requests, answered by the server's own routes with no socket in between."""
