@@ -74,7 +74,8 @@ def test_output_is_exactly_what_it_would_have_been(llm, monkeypatch, caplog, har
 
     def deliver_and_harm(choice, listener, update):
         deliver(choice, listener, update)
-        if choice.job.sampling.grammar and (choice.index, len(choice.output.token_ids)) == (1, 5):
+        has_fifth_token = 0 <= len(choice.output.token_ids) - 5 < len(update.token_ids)
+        if choice.job.sampling.grammar and choice.index == 1 and has_fifth_token:
             harm(engine)
 
     monkeypatch.setattr(llm._frontend, "_on_update", deliver_and_harm)

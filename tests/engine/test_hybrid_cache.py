@@ -104,7 +104,7 @@ def test_output_is_unchanged_when_the_engine_is_killed_midway(llm, monkeypatch):
 
     def deliver_and_kill(choice, listener, update):
         deliver(choice, listener, update)
-        if (choice.index, len(choice.output.token_ids)) == (0, 5):
+        if choice.index == 0 and 0 <= len(choice.output.token_ids) - 5 < len(update.token_ids):
             engine.kill()
 
     monkeypatch.setattr(llm._frontend, "_on_update", deliver_and_kill)
