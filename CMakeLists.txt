@@ -5,6 +5,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
+include(CheckCXXCompilerFlag)
 
 # Order matters. Where files share an inline function, the linker keeps the first copy, which
 # must be the one that asks least of the CPU.
@@ -22,14 +23,24 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avxvnni ${avx2} -mavxvnni)
+  set(avx512vnni ${avx512} -mavx512vnni)
   set(avx512bf16 ${avx512} -mavx512bf16)
-  if(FIRSTLIGHT_AVX512_STAND_IN)  # tests: a header that lets an AVX2 machine run the AVX-512 rungs
+  if(FIRSTLIGHT_AVX512_STAND_IN)  # tests: a header that lets an AVX2 machine run the rungs above it
     set(avx512 ${avx2} -Wno-psabi -Wno-ignored-attributes -include ${FIRSTLIGHT_AVX512_STAND_IN})
-    set(avx512bf16 ${avx512})
+    foreach(rung avxvnni avx512vnni avx512bf16)
+      set(${rung} ${avx512})
+    endforeach()
     target_compile_definitions(kernels PRIVATE FIRSTLIGHT_AVX512_STAND_IN)
   endif()
   add_rung(avx2 ${avx2})
+  check_cxx_compiler_flag(-mavxvnni knows_avxvnni)  # from GCC 11 on
+  if(knows_avxvnni)
+    add_rung(avxvnni ${avxvnni})
+    target_compile_definitions(kernels PRIVATE FIRSTLIGHT_AVXVNNI)
+  endif()
   add_rung(avx512 ${avx512})
+  add_rung(avx512vnni ${avx512vnni})
   add_rung(avx512bf16 ${avx512bf16})
 endif()
 

@@ -7,12 +7,17 @@
 
 #include "context.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace firstlight {
 
 void run_portable(Context&, const Call&, int64_t);
 void run_avx2(Context&, const Call&, int64_t);
 void run_avx512(Context&, const Call&, int64_t);
 void bfloat_dot_avx512(const PackedProduct&);
+extern const IntegerKernels integers_avxvnni, integers_avx512vnni;
 
 namespace {
 
@@ -23,13 +28,20 @@ std::atomic<int64_t> progress{0};
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 #ifdef FIRSTLIGHT_AVX512_STAND_IN
 bool has_avx512() { return has_avx2(); }
+bool has_avx512vnni() { return has_avx2(); }
 bool has_avx512bf16() { return has_avx2(); }
+bool has_avxvnni() { return has_avx2(); }
 #else
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
-bool has_avx512bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_avx512vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+bool has_avx512bf16() { return has_avx512vnni() && __builtin_cpu_supports("avx512bf16"); }
+[[maybe_unused]] bool has_avxvnni() {  // few compilers have a name for it
+  unsigned features, other;
+  return has_avx2() && __get_cpuid_count(7, 1, &features, &other, &other, &other) && features >> 4 & 1;
+}
 #endif
 #endif
 
@@ -37,11 +49,16 @@ constexpr struct {
   const char* name;
   bool (*runs_here)();
   RunCall run;
+  const IntegerKernels* vnni = nullptr;
   MultiplyPacked bfloat_dot = nullptr;
 } kRungs[] = {
 #ifdef __x86_64__
-    {"avx512bf16", has_avx512bf16, run_avx512, bfloat_dot_avx512},
+    {"avx512bf16", has_avx512bf16, run_avx512, &integers_avx512vnni, bfloat_dot_avx512},
+    {"avx512vnni", has_avx512vnni, run_avx512, &integers_avx512vnni},
     {"avx512", has_avx512, run_avx512},
+#ifdef FIRSTLIGHT_AVXVNNI
+    {"avxvnni", has_avxvnni, run_avx2, &integers_avxvnni},
+#endif
     {"avx2", has_avx2, run_avx2},
 #endif
     {"portable", [] { return true; }, run_portable},
@@ -65,7 +82,8 @@ int64_t fl_subnormals_are_fast() {
 
 Context* fl_open(int64_t rung, int64_t threads, int64_t fast_subnormals) {
   try {
-    return new Context(kRungs[rung].run, kRungs[rung].bfloat_dot, static_cast<int>(threads), fast_subnormals);
+    const auto& chosen = kRungs[rung];
+    return new Context(chosen.run, chosen.bfloat_dot, chosen.vnni, static_cast<int>(threads), fast_subnormals);
   } catch (const std::exception&) {
     return nullptr;
   }

@@ -10,7 +10,8 @@
 namespace firstlight {
 
 enum Dtype : int64_t { kFloat32, kFloat16, kBfloat16 };
-enum Codes : int64_t { kNotQuantized, kFp8, kInt8, kInt4 };
+enum Codes : int64_t { kNotQuantized, kFp8, kInt8, kInt4, kInt5, kInt6 };
+enum Shift : int64_t { kCentred, kZeroPoints, kOffsets };
 
 // Activations that may be some of the columns of a wider array.
 struct Rows {
@@ -20,8 +21,8 @@ struct Rows {
   float* operator[](int64_t row) const { return data + row * stride; }
 };
 
-// Weights in panels of 16 outputs; ops/matrix.h and ops/codes.h have the layouts. A gated matrix
-// holds the rows of a gate and then those of an up projection, and yields silu(gate) * up.
+// Weights in panels of 16 outputs; ops/matrix.h, ops/codes.h and ops/integer_layout.h have the layouts. A gated
+// matrix holds the rows of a gate and then those of an up projection, and yields silu(gate) * up.
 struct Matrix {
   void* data;   // zeroed before the first write
   Dtype dtype;  // of the weights, or of their scales
@@ -30,7 +31,8 @@ struct Matrix {
   int64_t gated;
   Codes codes;
   int64_t group_size;  // inputs that share a scale; at most kMaxGroup
-  int64_t zero_points;
+  Shift shift;
+  int64_t integer;       // its inputs are rounded, and multiplied as integers
   const int32_t* order;  // [inputs], or null: stored column j multiplies x[order[j]]
 };
 
@@ -82,8 +84,17 @@ struct PackCodes {
   Matrix matrix;
   const uint8_t* codes;  // [rows, inputs]
   const void* scales;    // [rows, groups], in the matrix's dtype
-  const uint8_t* zeros;  // [rows, groups], or null
+  const uint8_t* zeros;  // [rows, groups]: zero points, or the bytes of offsets in the matrix's dtype; or null
   int64_t first_row;
+};
+
+struct RoundWeights {
+  Rows values;
+  uint8_t* codes;  // [rows, inputs]
+  void* scales;    // [rows, groups], float16
+  int64_t inputs;
+  int64_t group_size;
+  int64_t middle;
 };
 
 struct Embed {
@@ -317,6 +328,7 @@ enum Op : int64_t {
   kDepthwise,
   kWriteContext,
   kAttendFully,
+  kRoundWeights,
 };
 
 struct Call {

@@ -42,16 +42,33 @@ struct PackedProduct {
   Rows out;
 };
 
+// A block of rounded rows, times a few adjacent panels of a matrix; see ops/integer.h.
+struct IntegerProduct {
+  const Matrix& matrix;
+  const uint8_t* rounded;
+  int64_t rows;
+  int64_t first_panel;
+  int64_t panels;
+  float* totals;
+};
+
+struct IntegerKernels {
+  // Rounds one of a block's rows. `spare` has room for the inputs and a group more.
+  void (*round)(const Matrix&, const float* x, int64_t row, int64_t rows, float* spare, uint8_t* rounded);
+  void (*multiply)(const IntegerProduct&);
+};
+
 using MultiplyPacked = void (*)(const PackedProduct&);
 using RunCall = void (*)(Context&, const Call&, int64_t rows);
 
 class Context {
  public:
-  Context(RunCall run, MultiplyPacked bfloat_dot, int threads, bool fast_subnormals)
-      : run(run), bfloat_dot(bfloat_dot), fast_subnormals(fast_subnormals), pool(threads) {}
+  Context(RunCall run, MultiplyPacked bfloat_dot, const IntegerKernels* vnni, int threads, bool fast_subnormals)
+      : run(run), bfloat_dot(bfloat_dot), vnni(vnni), fast_subnormals(fast_subnormals), pool(threads) {}
 
   const RunCall run;
-  const MultiplyPacked bfloat_dot;  // if not null, multiplies bfloat16 weights by inputs rounded to bfloat16
+  const MultiplyPacked bfloat_dot;   // if not null, multiplies bfloat16 weights by inputs rounded to bfloat16
+  const IntegerKernels* const vnni;  // if not null, gives the bits of the rung's own sooner
   const bool fast_subnormals;
   ThreadPool pool;
   // Sized by the calling thread before a parallel loop, so that the loop allocates nothing.

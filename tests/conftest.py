@@ -24,7 +24,7 @@ collect_ignore = ["gpu"]  # `make test-gpu` runs those
 
 ROOT = Path(__file__).parent.parent
 _HERE = [rung for rung in load_library().rungs if load_library().runs_here(rung)]
-# The AVX-512 rungs that this CPU lacks run over a software stand-in for their few intrinsics.
+# The rungs that this CPU lacks run over a software stand-in for their few intrinsics.
 _STAND_INS = [rung for rung in load_library().rungs if rung not in _HERE and "avx2" in _HERE]
 
 
@@ -36,12 +36,18 @@ def pytest_configure():
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Every rung's operations are always tested. Whole models run on the slower rungs only in the full suite."""
+    repeats = []
     for item in items:
         rung = getattr(item, "callspec", None) and item.callspec.params.get("open_rung")
         if rung not in (None, _HERE[0]) and item.path.parent.name != "kernels":
             item.add_marker(pytest.mark.full)
+        # But for its integer products, such a rung is the very code of the one below it.
+        if rung and rung != _HERE[0] and rung.endswith("vnni") and item.path.name != "test_integer.py":
+            repeats.append(item)
+    config.hook.pytest_deselected(items=repeats)
+    items[:] = [item for item in items if item not in repeats]
 
 
 @pytest.fixture(scope="session", autouse=True)

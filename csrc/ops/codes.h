@@ -1,4 +1,4 @@
-// The layout of quantized weights: writing rows into it, and turning its codes into floats.
+// The layout of quantized weights that meet float inputs: writing rows into it, and decoding it.
 //
 // Panels are as in matrix.h. A panel is a list of groups, each padded to a multiple of 8 inputs:
 //
@@ -20,15 +20,13 @@
 namespace firstlight {
 namespace {
 
-constexpr int kStepBytes = 64;
-
 // The sizes within a panel.
 struct Groups {
   explicit Groups(const Matrix& m)
       : count(ceil_div(m.inputs, m.group_size)),
         depth(round_up(m.group_size, 8)),
         zeros_at(kPanel * size_of(m.dtype)),
-        steps_at(zeros_at + (m.zero_points ? kPanel : 0)),
+        steps_at(zeros_at + (m.shift == kZeroPoints ? kPanel : 0)),
         bytes(steps_at + depth * kPanel / (m.codes == kInt4 ? 2 : 1)) {}
 
   int64_t count;
@@ -122,19 +120,18 @@ FL_INLINE void with_decoder([[maybe_unused]] const Context& context, const Matri
 // Writes 8 codes of one output.
 template <class Decoder>
 FL_INLINE void pack_eight(uint8_t* step, int64_t lane, uint64_t codes) {
-  const auto put = [](uint8_t* to, auto value) { std::memcpy(to, &value, sizeof value); };
   if constexpr (!Decoder::kHasZero) {
 #pragma GCC unroll 4
     for (int pair = 0; pair < 4; ++pair) {
-      put(step + (pair * kPanel + Decoder::position(lane)) * 2, static_cast<uint16_t>(codes >> 16 * pair));
+      write_as(step + (pair * kPanel + Decoder::position(lane)) * 2, static_cast<uint16_t>(codes >> 16 * pair));
     }
   } else if constexpr (Decoder::kDepth == 4) {
-    put(step + lane * 4, static_cast<uint32_t>(codes));
-    put(step + lane * 4 + kStepBytes, static_cast<uint32_t>(codes >> 32));
+    write_as(step + lane * 4, static_cast<uint32_t>(codes));
+    write_as(step + lane * 4 + kStepBytes, static_cast<uint32_t>(codes >> 32));
   } else {
     codes = (codes | codes >> 4) & 0x00ff00ff00ff00ff;
     codes = (codes | codes >> 8) & 0x0000ffff0000ffff;
-    put(step + lane * 4, static_cast<uint32_t>(codes | codes >> 16));
+    write_as(step + lane * 4, static_cast<uint32_t>(codes | codes >> 16));
   }
 }
 
@@ -164,7 +161,7 @@ void pack_row(const PackCodes& op, int64_t row) {
     std::memcpy(scale, static_cast<const uint8_t*>(op.scales) + index * scale_bytes, scale_bytes);
     // The decoders would read a NaN code as 480, so the scale carries the NaN instead.
     if (m.codes == kFp8 && nans & 0x8080808080808080) std::memset(scale, 0xff, scale_bytes);
-    if (m.zero_points) group[groups.zeros_at + column.lane] = op.zeros[index];
+    if (m.shift == kZeroPoints) group[groups.zeros_at + column.lane] = op.zeros[index];
   }
 }
 

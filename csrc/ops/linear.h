@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "ops/integer.h"
 #include "ops/quantized.h"
 #include "ops/tall.h"
 
@@ -53,14 +54,18 @@ class Work {
 
   // The floats that the inputs take in the form that the matrix needs; 0 if they have it already.
   int64_t prepared_size() const {
+    if (m_.integer) return ceil_div(job_.rows, block_rows_) * rounded_size(m_, block_rows_);
     if (m_.codes) return job_.rows * Groups(m_).count * input_pitch(Groups(m_));
     return job_.picks || rounds_inputs() ? job_.rows * depth() : 0;
   }
   void prepare_in(float* memory) { prepared_ = prepared_size() ? memory : nullptr; }
 
-  void prepare(int64_t row) const {
+  void prepare(int64_t row, float* spare) const {
     const float* x = job_.x[job_.picks ? job_.picks[row] : row];
-    if (m_.codes) {
+    if (m_.integer) {
+      const int64_t first = row / block_rows_ * block_rows_;
+      integers().round(m_, x, row - first, std::min(block_rows_, job_.rows - first), spare, rounded_block(first));
+    } else if (m_.codes) {
       with_decoder(context_, m_, [&](auto decoder) {
         prepare_quantized<decltype(decoder)>(m_, x, row, job_.rows, prepared_);
       });
@@ -71,7 +76,10 @@ class Work {
     }
   }
 
-  static constexpr int64_t kSpareFloats = kRowBlock * kTotalsPitch + kDecodedBytes / 4;
+  // For each thread, to prepare or compute in.
+  int64_t spare_floats() const {
+    return std::max(kRowBlock * kTotalsPitch + kDecodedBytes / 4, round_up(m_.inputs, kPanel) + kMaxGroup);
+  }
 
   // Computes at most `limit` units from `unit` on, and returns how many.
   int64_t compute(int64_t unit, int64_t limit, float* spare) const {
@@ -79,7 +87,10 @@ class Work {
     const int64_t taken = std::min({kMaxPanels / kUnit, units_per_block_ - in_block, limit});
     const Part part{first_row, std::min(block_rows_, job_.rows - first_row), in_block * kUnit,
                     std::min(taken * kUnit, count_panels(m_) - in_block * kUnit)};
-    if (m_.codes) {
+    if (m_.integer) {
+      integers().multiply({m_, rounded_block(first_row), part.rows, part.first_panel, part.panels, spare});
+      write_totals(part, spare);
+    } else if (m_.codes) {
       compute_quantized(part, spare);
     } else if (part.rows >= kWidenFrom && m_.dtype != kFloat32 && !rounds_inputs()) {
       m_.dtype == kBfloat16 ? compute_widened<BfloatPairs>(part, spare) : compute_widened<Plain<Half>>(part, spare);
@@ -99,6 +110,11 @@ class Work {
 
   bool rounds_inputs() const { return firstlight::rounds_inputs(context_, m_); }
   int64_t depth() const { return rounds_inputs() ? ceil_div(m_.inputs, 2) : m_.inputs; }
+
+  const IntegerKernels& integers() const { return context_.vnni ? *context_.vnni : kIntegerKernels; }
+  uint8_t* rounded_block(int64_t first_row) const {
+    return reinterpret_cast<uint8_t*>(prepared_ + first_row / block_rows_ * rounded_size(m_, block_rows_));
+  }
 
   void round_to_bfloats(const float* x, float* pairs) const {
     for (int64_t k = 0; k < m_.inputs; k += 2 * kLanes) {
@@ -145,7 +161,7 @@ class Work {
         });
       }
     }
-    for (int64_t r = 0; r < part.rows; ++r) write_outputs(part, part.first_row + r, totals + r * kTotalsPitch);
+    write_totals(part, totals);
   }
 
   void compute_quantized(const Part& part, float* totals) const {
@@ -155,6 +171,10 @@ class Work {
     with_decoder(context_, m_, [&](auto decoder) {
       multiply_quantized<decltype(decoder)>(m_, part.first_panel, part.panels, inputs, part.rows, totals, spare);
     });
+    write_totals(part, totals);
+  }
+
+  void write_totals(const Part& part, const float* totals) const {
     for (int64_t r = 0; r < part.rows; ++r) write_outputs(part, part.first_row + r, totals + r * kTotalsPitch);
   }
 
@@ -172,30 +192,31 @@ class Work {
 // There is at least one job, and each has at least one row.
 inline void multiply_jobs(Context& context, const Job* jobs, int64_t count) {
   Work* const works = context.tasks.get<Work>(count);
-  int64_t floats = 0, rows = 0, units = 0;
+  int64_t floats = 0, rows = 0, units = 0, spare_floats = 0;
   for (int64_t i = 0; i < count; ++i) {
     new (works + i) Work(context, jobs[i], i ? works + i - 1 : nullptr);
     floats += round_up(works[i].prepared_size(), kPanel);
     rows += jobs[i].rows;
     units += works[i].units();
+    spare_floats = std::max(spare_floats, works[i].spare_floats());
   }
   const auto owner = [&](int64_t index, const int64_t Work::*before) -> const Work& {
     return std::partition_point(works, works + count, [&](const Work& work) { return work.*before <= index; })[-1];
   };
 
+  float* spare = context.per_thread.get<float>(context.pool.size() * spare_floats);
   if (floats) {
     float* memory = context.shared.get<float>(floats);
     for (int64_t i = 0; i < count; memory += round_up(works[i++].prepared_size(), kPanel)) works[i].prepare_in(memory);
-    context.pool.for_each(rows, 8, [&](int64_t row, int) {
+    context.pool.for_each(rows, 8, [&](int64_t row, int thread) {
       const Work& work = owner(row, &Work::rows_before);
-      work.prepare(row - work.rows_before);
+      work.prepare(row - work.rows_before, spare + thread * spare_floats);
     });
   }
-  float* spare = context.per_thread.get<float>(context.pool.size() * Work::kSpareFloats);
   context.pool.for_ranges(units, 16, [&](int64_t begin, int64_t end, int thread) {
     while (begin < end) {
       const Work& work = owner(begin, &Work::units_before);
-      begin += work.compute(begin - work.units_before, end - begin, spare + thread * Work::kSpareFloats);
+      begin += work.compute(begin - work.units_before, end - begin, spare + thread * spare_floats);
     }
   });
 }

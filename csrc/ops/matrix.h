@@ -15,6 +15,16 @@
 namespace firstlight {
 namespace {
 
+constexpr int kStepBytes = 4 * kPanel;  // quantized weights lie in steps of a word for each output
+constexpr int64_t kTotalsPitch = kMaxPanels * kPanel;
+
+FL_INLINE Floats load_as(Dtype dtype, const void* array, int64_t first) {
+  if (dtype == kFloat32) return load(static_cast<const float*>(array) + first);
+  return dtype == kFloat16 ? load(static_cast<const Half*>(array) + first) : load(static_cast<const Bfloat*>(array) + first);
+}
+
+FL_INLINE Floats load_bytes(const uint8_t* p) { return __builtin_convertvector(bits_as<Ints>(widen(read_as<Bytes>(p))), Floats); }
+
 inline int64_t panel_elements(const Matrix& m) { return round_up(m.inputs, 2) * kPanel; }
 
 inline int64_t count_panels(const Matrix& m) { return ceil_div(m.outputs, kPanel) * (m.gated ? 2 : 1); }

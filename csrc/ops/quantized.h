@@ -1,4 +1,4 @@
-// Products with quantized weights.
+// Products of quantized weights with float inputs.
 //
 // Each group is one chain of multiply-adds with the bare codes, which starts from
 // -zero * (the sum of the group's inputs). The groups are then scaled and added in order. A few
@@ -48,16 +48,8 @@ struct Slab {
   float middle;  // the zero, if there are no zero points
 };
 
-FL_INLINE Floats load_scales(const Slab& slab, const uint8_t* group, int vector) {
-  if (slab.scale_dtype == kFloat32) return load(reinterpret_cast<const float*>(group) + vector * kLanes);
-  if (slab.scale_dtype == kFloat16) return load(reinterpret_cast<const Half*>(group) + vector * kLanes);
-  return load(reinterpret_cast<const Bfloat*>(group) + vector * kLanes);
-}
-
 FL_INLINE Floats load_zeros(const Slab& slab, const uint8_t* group, int vector) {
-  if (!slab.zero_points) return splat(slab.middle);
-  const Words zeros = widen(read_as<Bytes>(group + slab.groups.zeros_at + vector * kLanes));
-  return __builtin_convertvector(bits_as<Ints>(zeros), Floats);
+  return slab.zero_points ? load_bytes(group + slab.groups.zeros_at + vector * kLanes) : splat(slab.middle);
 }
 
 // The decoder of a copy that is already decoded.
@@ -74,8 +66,6 @@ struct Decoded {
     }
   }
 };
-
-constexpr int64_t kTotalsPitch = kMaxPanels * kPanel;
 
 struct GroupInputs {
   const float* x;
@@ -127,7 +117,8 @@ __attribute__((noinline)) void multiply_groups(const Slab& slab, const GroupInpu
     }
 #pragma GCC unroll 16
     for (int c = 0; c < kColumns; ++c) {
-      const Floats scales = load_scales(slab, group + c / kVectorsPerPanel * panel_bytes, c % kVectorsPerPanel);
+      const Floats scales =
+          load_as(slab.scale_dtype, group + c / kVectorsPerPanel * panel_bytes, c % kVectorsPerPanel * kLanes);
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; ++r) {
         float* total = totals + r * kTotalsPitch + first_panel * kPanel + c * kLanes;
@@ -205,7 +196,7 @@ void multiply_quantized(const Matrix& m, int64_t first_panel, int64_t panels, co
   const Groups groups(m);
   const int64_t panel_bytes = groups.count * groups.bytes;
   const Slab whole{static_cast<const uint8_t*>(m.data) + first_panel * panel_bytes, panel_bytes, groups, m.dtype,
-                   m.zero_points != 0, m.codes == kInt4 ? 8.0f : 128.0f};
+                   m.shift == kZeroPoints, m.codes == kInt4 ? 8.0f : 128.0f};
   std::fill_n(totals, rows * kTotalsPitch, 0.0f);
   if (rows <= kMaxDirectRows) {
     multiply_slab<Decoder, kMaxDirectRows>(whole, in, rows, panels, totals);

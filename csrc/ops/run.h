@@ -9,6 +9,7 @@
 #include "ops/lightning.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
+#include "ops/rounding.h"
 #include "ops/sampling.h"
 
 namespace firstlight {
@@ -18,8 +19,14 @@ inline void run(Context& context, const Call& call, int64_t rows) {
   const void* args = call.args;
   switch (call.op) {
     case kPack: return pack(context, *static_cast<const Pack*>(args), rows);
-    case kPackCodes: return pack_codes(context, *static_cast<const PackCodes*>(args), rows);
-    case kEmbed: return embed(context, *static_cast<const Embed*>(args), rows);
+    case kPackCodes: {
+      const auto& op = *static_cast<const PackCodes*>(args);
+      return (op.matrix.integer ? pack_integers : pack_codes)(context, op, rows);
+    }
+    case kEmbed: {
+      const auto& op = *static_cast<const Embed*>(args);
+      return (op.matrix.integer ? embed_integers : embed)(context, op, rows);
+    }
     case kLinear: return linear(context, *static_cast<const Linear*>(args), rows);
     case kSiluMultiply: return silu_multiply(context, *static_cast<const SiluMultiply*>(args), rows);
     case kRmsNorm: return rms_norm(context, *static_cast<const RmsNorm*>(args), rows);
@@ -33,6 +40,7 @@ inline void run(Context& context, const Call& call, int64_t rows) {
     case kSample: return sample(context, *static_cast<const Sample*>(args), rows);
     case kScore: return score(context, *static_cast<const Score*>(args), rows);
     case kRotationOnAxes: return rotation_on_axes(context, *static_cast<const RotationOnAxes*>(args), rows);
+    case kRoundWeights: return round_weights(context, *static_cast<const RoundWeights*>(args), rows);
     case kRotate: return rotate_heads(context, *static_cast<const Rotate*>(args), rows);
     case kLayerNorm: return layer_norm(context, *static_cast<const LayerNorm*>(args), rows);
     case kGelu: return gelu(context, *static_cast<const Gelu*>(args), rows);

@@ -78,6 +78,22 @@ FL_INLINE float max_lanes(Floats x) {
   return most;
 }
 
+// Combines the lanes that are a multiple of 4 apart.
+template <class T, class Vector, class Combine>
+FL_INLINE auto fold_to_four(Vector x, const Combine& combine) {
+  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+  Four four{x[0], x[1], x[2], x[3]};
+#pragma GCC unroll 4
+  for (int i = 4; i < kLanes; i += 4) four = combine(four, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
+  return four;
+}
+
+template <class Four, class Combine>
+FL_INLINE auto fold(Four x, const Combine& combine) {
+  x = combine(x, Four{x[2], x[3], x[0], x[1]});
+  return combine(x, Four{x[1], x[0], x[3], x[2]})[0];
+}
+
 // Within 2e-7 relative. NaN stays NaN. Below e^-64 the result is 0, which keeps slow denormals
 // out of the products that follow; above e^88 it is infinite.
 FL_INLINE Floats exp(Floats x) {

@@ -1,4 +1,4 @@
-// What the two AVX-512 rungs share.
+// What the AVX-512 rungs share.
 #pragma once
 
 #include <immintrin.h>

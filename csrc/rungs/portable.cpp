@@ -1,4 +1,8 @@
-// No intrinsics: the compiler maps 128-bit vectors onto SSE2 or NEON.
+// The compiler maps 128-bit vectors onto SSE2 or NEON.
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 constexpr int kLanes = 4;
 #ifdef __aarch64__
 constexpr int kRegisters = 32;
@@ -6,7 +10,7 @@ constexpr int kRegisters = 32;
 constexpr int kRegisters = 16;
 #endif
 
-#include "ops/types.h"
+#include "rungs/dots.h"
 
 namespace firstlight {
 namespace {
@@ -45,6 +49,34 @@ FL_INLINE Shorts to_halves(Floats x) {
   const Words narrow = magnitude < 0x1p-14f ? subnormal : magnitude < 65520.0f ? normal : beyond;
   return __builtin_convertvector(narrow | (bits_as<Words>(x) >> 16 & 0x8000), Shorts);
 }
+
+struct Dots : HalvedSums {
+  static FL_INLINE Ints add_shorts(Ints sum, Ints codes, Ints inputs) {
+#ifdef __SSE2__  // which has no multiply of words
+    return settled(sum + Ints(_mm_madd_epi16(__m128i(codes), __m128i(inputs))));
+#else
+    const auto low = [](Ints x) { return Ints(Words(x) << 16) >> 16; };
+    return settled(sum + low(codes) * low(inputs) + (codes >> 16) * (inputs >> 16));
+#endif
+  }
+  static FL_INLINE Ints add_bytes(Ints sum, Ints codes, Ints inputs) {
+    typedef int16_t Signed __attribute__((vector_size(sizeof(Pairs))));
+    const Pairs even = Pairs(Signed(Pairs(inputs) << 8) >> 8), odd = Pairs(Signed(inputs) >> 8);
+    return settled(Ints(Pairs(sum) + (Pairs(codes) & 0xff) * even + (Pairs(codes) >> 8) * odd));
+  }
+  static FL_INLINE Floats finish(Ints sum, Ints multiplier) {
+    return __builtin_convertvector(add_shorts(Ints{}, sum, multiplier), Floats);
+  }
+  // Keeps the compiler from reordering the additions into a tree that fits no registers.
+  static FL_INLINE Ints settled(Ints sum) {
+#if defined(__SSE2__)
+    asm volatile("" : "+x"(sum));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(sum));
+#endif
+    return sum;
+  }
+};
 
 }  // namespace
 }  // namespace firstlight

@@ -1,5 +1,5 @@
-// Software forms of the six AVX-512 intrinsics that the rungs use, after the pseudocode in Intel's
-// manual. With them an AVX2 machine runs the AVX-512 rungs' layouts, tiles and rounding.
+// Software forms of the AVX-512 and VNNI intrinsics that the rungs use, after the pseudocode in Intel's
+// manual. With them an AVX2 machine runs those rungs' layouts, tiles and rounding.
 #include <immintrin.h>
 
 namespace {
@@ -50,6 +50,24 @@ inline __m512 stand_in_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
   return z.whole;
 }
 
+template <class Each>
+inline __m512i by_halves(const Each& each, __m512i a, __m512i b, __m512i c = {}) {
+  Halves<__m512i, __m256i> x{a}, y{b}, z{c};
+  for (int i = 0; i < 2; ++i) z.half[i] = each(x.half[i], y.half[i], z.half[i]);
+  return z.whole;
+}
+
+inline __m256i stand_in_madd(__m256i a, __m256i b, __m256i) { return _mm256_madd_epi16(a, b); }
+inline __m256i stand_in_maddubs(__m256i a, __m256i b, __m256i) { return _mm256_maddubs_epi16(a, b); }
+inline __m256i stand_in_dpwssd(__m256i sum, __m256i a, __m256i b) { return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)); }
+
+// Unsigned bytes times signed ones, with no saturation.
+inline __m256i stand_in_dpbusd(__m256i sum, __m256i a, __m256i b) {
+  sum = stand_in_dpwssd(sum, _mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8));
+  a = _mm256_slli_epi16(a, 8), b = _mm256_slli_epi16(b, 8);
+  return stand_in_dpwssd(sum, _mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8));
+}
+
 }  // namespace
 
 #undef _mm512_maskz_cvtps_ph
@@ -59,3 +77,9 @@ inline __m512 stand_in_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
 #define _mm512_maskz_cvtph_ps(all, x) stand_in_cvtph(x)
 #define _mm512_maskz_cvtps_ph(all, x, to_nearest) stand_in_cvtps(x)
 #define _mm512_dpbf16_ps stand_in_dpbf16
+#define _mm512_madd_epi16(...) by_halves(stand_in_madd, __VA_ARGS__)
+#define _mm512_maddubs_epi16(...) by_halves(stand_in_maddubs, __VA_ARGS__)
+#define _mm512_dpwssd_epi32(...) by_halves(stand_in_dpwssd, __VA_ARGS__)
+#define _mm512_dpbusd_epi32(...) by_halves(stand_in_dpbusd, __VA_ARGS__)
+#define _mm256_dpwssd_avx_epi32 stand_in_dpwssd
+#define _mm256_dpbusd_avx_epi32 stand_in_dpbusd

@@ -30,7 +30,7 @@ class RandomWeights:
         if not isinstance(layout, Quantized):
             self.dense = (torch.randn(rows, inputs) / math.sqrt(inputs)).to(layout).float()
             return
-        levels, spread = {"fp8": (256, 100), "int8": (256, 100), "int4": (16, 6)}[layout.kind]
+        levels, spread = 2**layout.bits, 0.39 * 2**layout.bits
         groups, group_of = layout.groups(inputs), torch.arange(inputs) // layout.group_size
         self.codes = torch.randint(levels, (rows, inputs), dtype=torch.uint8)
         self.scales = (torch.randn(rows, groups) / spread / math.sqrt(inputs)).to(layout.scale_dtype)
@@ -38,9 +38,13 @@ class RandomWeights:
         if layout.kind == "fp8":
             self.codes[self.codes & 127 == 127] = 0  # NaN
             values = self.codes.view(torch.float8_e4m3fn).float()
+        elif layout.offsets:
+            values, self.zeros = self.codes.float(), (-spread * self.scales).to(layout.scale_dtype)
         else:
             values = self.codes.float() - (levels // 2 if self.zeros is None else self.zeros[:, group_of].float())
         self.dense = values * self.scales.float()[:, group_of]
+        if layout.offsets:
+            self.dense += self.zeros.float()[:, group_of]
         if ordered:
             self.dense = self.dense[:, self.order.argsort()]
 

@@ -14,7 +14,7 @@ from firstlight.config.weights import Stored, Weights
 
 HEAD = "lm_head.weight"
 _GPU_EXPERT_RUN = 64  # a GPU's rungs pad the rows of plain experts to a multiple of this
-_DEQUANTIZED = ("embed_tokens.weight", "word_embeddings.weight", "kv_b_proj.weight")
+_LOOKED_UP = ("embed_tokens.weight", "word_embeddings.weight")
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(mlp\.experts\.|mlp\.gate\.|mlp\.|)")
 # The last projection of each kind of part, under the names that checkpoints have for it.
 _MIXER_ENDS = ("self_attn.o_proj", "linear_attn.out_proj", "attention.dense")
@@ -53,7 +53,8 @@ class EstimatedBytes:
         layers = zip(share.layers(len(spec.layers)), share.of_model(spec).layers, strict=True)
         in_layers = sum(self._of_layer(index, layer, on_gpu) for index, layer in layers)
         in_encoder = spec.encoder.num_weights if spec.encoder and share.place.is_first_stage else 0
-        return int(in_layers) + (tables * share.channels(spec.vocab_size).size * hidden + in_encoder) * self._plain
+        table = _Held(self._weights.made_layout(HEAD) or self._plain, (share.channels(spec.vocab_size).size, hidden))
+        return int(in_layers) + tables * table.nbytes(on_gpu) + in_encoder * self._plain
 
     def _of_layer(self, index: int, layer: LayerSpec, on_gpu: bool) -> float:
         def width(form: HeldLayout | int) -> float:
@@ -127,6 +128,7 @@ def _held_as(name: str, stored: Stored, weights: Weights, dtype: str) -> _Held:
     if len(shape) != 2 or name.endswith(".gate.weight"):  # vectors, convolutions and routers
         return _Held(4, shape)
     layout = stored.layout if isinstance(stored, PackedMatrix) else weights.made_layout(name)
-    if layout is None or name.endswith(_DEQUANTIZED) or 0 in shape:
+    is_dequantized = name.endswith("kv_b_proj.weight") or (name.endswith(_LOOKED_UP) and layout and not layout.integer)
+    if layout is None or is_dequantized or 0 in shape:
         return _Held(DTYPE_BYTES[dtype], shape)
     return _Held(layout, shape)

@@ -26,8 +26,13 @@ class Weights(Struct, frozen=True):
     def layouts(self) -> set[HeldLayout]:
         """Those that its quantized matrices are held in."""
         if self.quantization and (self.quantization.at_load or self.tensors is None):
-            return {scheme.layout(self.quantization.made_scale_dtype) for scheme in self.quantization.schemes}
+            made = filter(None, (*self.quantization.schemes, self.quantization.vocabulary))
+            return {scheme.layout(self.quantization.made_scale_dtype) for scheme in made}
         return {stored.layout for stored in (self.tensors or {}).values() if isinstance(stored, PackedMatrix)}
+
+    @property
+    def is_rounded_to_integers(self) -> bool:
+        return self.quantization is not None and self.quantization.makes_integers
 
     @property
     def stored_bytes(self) -> int:
@@ -111,7 +116,8 @@ def _check_is_quantized(tensors: dict[str, Stored], quantization: Quantization) 
         )
     if quantization.also_asks:
         also = " and ".join(quantization.also_asks)
-        logger.info("running weight-only: the checkpoint's quantization of its %s is not applied", also)
+        how = "on integer products" if any(each.integer for each in quantization.schemes) else "weight-only"
+        logger.info("running %s: the checkpoint's quantization of its %s is not applied", how, also)
 
 
 def are_identical(a: Stored, b: Stored) -> bool:

@@ -7,16 +7,19 @@ tensor. What is written into a matrix comes from the host.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
+from firstlight.config.quantization.scheme import BITS, HeldLayout, Kind
 from firstlight.config.spec import DeltaNetSpec, LatentAttentionSpec, LightningSpec, PagedSpec, RouterSpec
+from firstlight.kernels import rounding
 
 NOT_FINITE = -1
 ALL_MASKED = -2
+_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,43 @@ class Quantized:
     """A layout of codes, with a scale for each output and group of inputs. The last group may be short.
 
     A weight is scale * code for fp8 (e4m3), and scale * (code - zero) for the integers, whose codes
-    are unsigned. Without zero points, the zero is the middle code: 8 or 128.
+    are unsigned. Without zero points, the zero is the middle code. With `offsets`, it is scale * code + offset.
+
+    An `integer` matrix has its inputs rounded, as `rounding.round_inputs` says. It is for CPUs, its groups are whole
+    runs, and only it may be int5 or int6, have offsets, or serve as an embedding.
     """
 
-    kind: Literal["fp8", "int8", "int4"]
+    kind: Kind
     group_size: int
     zero_points: bool = False
-    scale_dtype: torch.dtype = torch.float32
+    scale_dtype: torch.dtype = torch.float32  # and of the offsets
+    offsets: bool = False
+    integer: bool = False
+
+    @classmethod
+    def of(cls, held: HeldLayout, inputs: int) -> "Quantized":
+        group_size, scale_dtype = min(held.group_size or inputs, inputs), getattr(torch, held.scale_dtype)
+        return cls(held.kind, group_size, held.zero_points, scale_dtype, held.offsets, held.integer)
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.kind]
 
     @property
     def middle(self) -> int:
-        return {"fp8": 0, "int8": 128, "int4": 8}[self.kind]
+        return 0 if self.kind == "fp8" else 1 << self.bits - 1
+
+    def dequantize(self, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        """The float32 weights of what `Kernels.write_codes` takes."""
+
+        def by_input(by_group: Tensor) -> Tensor:
+            return by_group.float().repeat_interleave(min(self.group_size, inputs), dim=1)[:, :inputs]
+
+        inputs = codes.shape[1]
+        values = _FP8_VALUES.to(codes.device)[codes.int()] if self.kind == "fp8" else codes.float()
+        if zeros is not None and self.offsets:
+            return values * by_input(scales) + by_input(zeros)
+        return (values - (self.middle if zeros is None else by_input(zeros))) * by_input(scales)
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group_size)
@@ -207,13 +236,17 @@ class Kernels(ABC):
     ) -> None:
         """Fills some rows of a quantized matrix.
 
-        `codes` is [rows, inputs], uint8, in stored order. `scales` and `zeros` (uint8) are [rows, groups].
-        A NaN code makes its row's output NaN.
+        `codes` is [rows, inputs], uint8, in stored order. `scales` and `zeros` are [rows, groups], and the latter
+        are zero points (uint8) or offsets. A NaN code makes its row's output NaN.
         """
+
+    def round_weights(self, values: Tensor, layout: Quantized) -> tuple[Tensor, Tensor]:
+        """Codes and float16 scales for some rows, all on the host. The layout is of integers with no shift."""
+        return rounding.round_weights(values, layout.group_size, layout.middle)
 
     @abstractmethod
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        """Rows of a matrix that is not quantized."""
+        """Rows of a matrix that is `integer`, or not quantized."""
 
     def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         return self.linears(x, [matrix], [bias])

@@ -95,9 +95,8 @@ class _Trial:
         self._taken = 0
         # Each layout, and whether it has an order. A whole row is a group that nothing is longer than.
         self._layouts: list[tuple[Layout, bool]] = [(self._dtype, False)]
-        for kind, group_size, zero_points, scale_dtype, ordered in sorted(config.weights.layouts, key=str):
-            layout = Quantized(kind, group_size or 2**30, zero_points, getattr(torch, scale_dtype))
-            self._layouts.append((layout, ordered))
+        for held in sorted(config.weights.layouts, key=str):
+            self._layouts.append((Quantized.of(held, 2**30), held.ordered))
 
     def results(self) -> Results:
         layers = self._config.own_spec.layers
@@ -107,6 +106,10 @@ class _Trial:
             yield from self._products(_OUTPUTS, max(mlp.width for mlp in mlps), layout, ordered)
             # So many outputs that a thread's share fills the widest tile, and leaves narrower ones.
             yield from self._products(128 * self._config.num_threads + 100, 50, layout, ordered)
+            if isinstance(layout, Quantized) and self._config.weights.is_rounded_to_integers:
+                values = self._for_matrix(4, 100)
+                error = layout.dequantize(*self._kernels.round_weights(values, layout), None) - values
+                yield "rounding of weights", error.square().mean().sqrt()
         yield from self._row_operations()
         for mixer in dict.fromkeys(_cut_down(layer.mixer) for layer in layers):
             match mixer:
@@ -137,7 +140,7 @@ class _Trial:
         parts = [x] if self._kernels is _TWIN else x.split(list(self._heights))
         name = f"{layout.kind} matrix multiply" if isinstance(layout, Quantized) else "matrix multiply"
         yield name, torch.cat([self._kernels.linear(part, matrix, bias) for part in parts])
-        if not isinstance(layout, Quantized):
+        if not isinstance(layout, Quantized) or layout.integer:
             yield "embedding", self._kernels.embed(self._ints(0, matrix.outputs - 1), matrix) * inputs**0.5
 
     def _tall_product(self) -> Results:
@@ -237,12 +240,13 @@ class _Trial:
         if not isinstance(layout, Quantized):
             self._kernels.write_rows(matrix, 0, self._for_matrix(rows, inputs) / inputs**0.5)
             return matrix
-        groups, spread = layout.groups(inputs), 8 if layout.kind == "int4" else 128
+        groups, spread = layout.groups(inputs), 1 << layout.bits - 1
         codes, zeros = (self._take(self._noise.bytes, rows, n) & (2 * spread - 1) for n in (inputs, groups))
         if layout.kind == "fp8":
             codes -= ((codes & 127) + 1) >> 7  # from NaN to the largest number
         scales = self._for_matrix(rows, groups) / (spread * inputs**0.5)
-        self._kernels.write_codes(matrix, 0, codes, scales, zeros if layout.zero_points else None)
+        shifts = -scales * zeros if layout.offsets else zeros if layout.zero_points else None
+        self._kernels.write_codes(matrix, 0, codes, scales, shifts)
         return matrix
 
     def _paged_steps(self, spec: PagedSpec) -> Iterator[KvCache]:

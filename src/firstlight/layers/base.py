@@ -103,7 +103,16 @@ class Projections:
     allocate: Callable[[Sequence[Form | None]], Sequence[WriteRows]]  # one of each per matrix; None: not quantized
 
 
-Wanted = Weight | Projections | Elsewhere
+@dataclass(frozen=True)
+class Table:
+    """A matrix whose rows are looked up. It stays quantized only in an `integer` layout."""
+
+    name: str
+    portion: Portion
+    allocate: Callable[[Form | None], WriteRows]
+
+
+Wanted = Weight | Table | Projections | Elsewhere
 
 
 class Layer(nn.Module):

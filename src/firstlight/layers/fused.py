@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from firstlight.kernels.interface import Matrix
+from firstlight.kernels.interface import Matrix, Quantized
 from firstlight.layers.base import Backend, Codes, Form, WriteRows
 
 
@@ -33,10 +33,13 @@ class Fused:
         return writers
 
     def _write(self, matrix: Matrix, offset: int, first_row: int, rows: Tensor | Codes) -> None:
-        if isinstance(rows, Codes):
-            self.backend.kernels.write_codes(matrix, offset + first_row, *rows)
+        kernels = self.backend.kernels
+        if isinstance(matrix.layout, Quantized):
+            codes = rows if isinstance(rows, Codes) else Codes(*kernels.round_weights(rows, matrix.layout))
+            kernels.write_codes(matrix, offset + first_row, *codes)
         else:
-            self.backend.kernels.write_rows(matrix, offset + first_row, rows)
+            assert not isinstance(rows, Codes)
+            kernels.write_rows(matrix, offset + first_row, rows)
 
 
 def _are_alike(a: Form | None, b: Form | None) -> bool:

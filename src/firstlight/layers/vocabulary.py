@@ -1,17 +1,19 @@
 """The two ends of a model. Each shard holds the rows of a run of tokens."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from firstlight.layers.base import Backend
+from firstlight.layers.base import Backend, Table
 from firstlight.layers.exchange import add_up, join
 from firstlight.layers.linear import Linear
 
 
 class Head(Linear):
-    def __init__(self, backend: Backend, width: int, vocab_size: int, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, backend: Backend, width: int, vocab_size: int) -> None:
         tokens = backend.share.channels(vocab_size)
-        super().__init__(backend, width, tokens, dtype=dtype)
+        super().__init__(backend, width, tokens)
         self.tokens = tokens
 
     def forward(self, x: Tensor) -> Tensor:
@@ -21,8 +23,8 @@ class Head(Linear):
 class Embedding(Head):
     """Stored as the head is, so that a tied model holds it once."""
 
-    def __init__(self, backend: Backend, width: int, vocab_size: int) -> None:
-        super().__init__(backend, width, vocab_size, backend.dtype)
+    def weights(self, path: str) -> Iterator[Table]:
+        yield Table(f"{path}.weight", self._portions[0], lambda form: self.fused.allocate([form])[0])
 
     def look_up(self, token_ids: Tensor) -> Tensor:
         if self.backend.share.num_shards == 1:

@@ -47,21 +47,10 @@ class Source(ABC):
         for first, piece in self.pieces():
             if isinstance(piece, Codes):
                 assert self.form is not None
-                piece = _dequantize(piece, self.form)
+                layout, order = self.form
+                piece = layout.dequantize(*piece)
+                piece = piece if order is None else piece[:, order.argsort()]
             yield first, piece
-
-
-def layout_of(held: HeldLayout, inputs: int) -> Quantized:
-    group_size = min(held.group_size or inputs, inputs)
-    return Quantized(held.kind, group_size, held.zero_points, getattr(torch, held.scale_dtype))
-
-
-def _dequantize(piece: Codes, form: Form) -> Tensor:
-    (codes, scales, zeros), (layout, order) = piece, form
-    groups = torch.arange(codes.shape[1]) // layout.group_size
-    values = (codes.view(torch.float8_e4m3fn) if layout.kind == "fp8" else codes).float()
-    values = (values - (layout.middle if zeros is None else zeros[:, groups])) * scales[:, groups]
-    return values if order is None else values[:, order.argsort()]
 
 
 class Plain(Source):
@@ -74,6 +63,14 @@ class Plain(Source):
             yield rows, as_tensor(self._files.part(self._stored, rows, self._portion.columns), self._stored.dtype)
 
 
+class ToBeRounded(Plain):
+    """Plain values for a matrix of integers, which the kernels round as it is filled."""
+
+    def __init__(self, files: Files, stored: StoredTensor, portion: Portion, held: HeldLayout) -> None:
+        super().__init__(files, stored, portion)
+        self.form = Form(Quantized.of(held, len(portion.inputs)))
+
+
 class RoundedToFp8(Source):
     """Quantizes a stored matrix as it is read. A block's scale takes its largest magnitude to FP8's.
 
@@ -83,7 +80,7 @@ class RoundedToFp8(Source):
     def __init__(self, files: Files, stored: StoredTensor, portion: Portion, scheme: Scheme) -> None:
         super().__init__(portion)
         self._files, self._stored, self._scheme = files, stored, scheme
-        self.form = Form(layout_of(scheme.layout("float32"), len(portion.inputs)))
+        self.form = Form(Quantized.of(scheme.layout("float32"), len(portion.inputs)))
 
     def _read_run(self, run: range) -> Iterator[tuple[range, Codes]]:
         shape, own, is_one_block = self._stored.shape, self._portion.inputs, self._scheme.block_rows is None
@@ -165,7 +162,7 @@ class Random(Source):
         self._noise, self._name, self._shape = noise, name, portion.shape or (1,)
         if held is not None:
             inputs = len(portion.inputs)
-            self.form = Form(layout_of(held, inputs), noise.order(inputs) if held.ordered else None)
+            self.form = Form(Quantized.of(held, inputs), noise.order(inputs) if held.ordered else None)
 
     def _read_run(self, run: range) -> Iterator[tuple[range, Tensor | Codes]]:
         layout = self.form.layout if self.form else None

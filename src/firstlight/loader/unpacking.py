@@ -10,9 +10,10 @@ from msgspec import structs
 from firstlight.config.checkpoint import StoredTensor
 from firstlight.config.quantization.packed import WRONG_CONFIG, PackedMatrix
 from firstlight.exceptions import ModelError
+from firstlight.kernels.interface import Quantized
 from firstlight.layers.base import Codes, Form, Portion
 from firstlight.loader.files import Array, Files, as_tensor, covering, row_ranges, within
-from firstlight.loader.sources import Source, layout_of
+from firstlight.loader.sources import Source
 
 # AWQ and GPTQ store a matrix transposed. It is read in bands of this many weights, with one read per stored line.
 BAND_VALUES = 2**26
@@ -28,7 +29,7 @@ class Unpacked(Source):
         self._files, self._matrix, self._scheme = files, matrix, matrix.scheme
         (self._rows, self._inputs), self._columns = portion.shape, portion.inputs
         self._per_word = 32 // self._scheme.bits
-        self._layout = layout_of(matrix.layout, len(self._columns))
+        self._layout = Quantized.of(matrix.layout, len(self._columns))
         self._order = self._read_order()
         self.form = Form(self._layout, None if self._order is None else torch.from_numpy(self._order))
 

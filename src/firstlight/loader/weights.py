@@ -9,11 +9,12 @@ from torch import nn
 from firstlight import progress
 from firstlight.config.checkpoint import FLOATS, StoredTensor
 from firstlight.config.quantization.packed import WRONG_CONFIG, PackedMatrix
+from firstlight.config.quantization.scheme import is_vocabulary
 from firstlight.config.weights import Stored, Weights
 from firstlight.exceptions import ModelError
-from firstlight.layers.base import Elsewhere, Layer, Portion, Projections, Weight
+from firstlight.layers.base import Elsewhere, Layer, Portion, Projections, Table, Weight
 from firstlight.loader.files import Files
-from firstlight.loader.sources import Noise, Plain, Random, RoundedToFp8, Source
+from firstlight.loader.sources import Noise, Plain, Random, RoundedToFp8, Source, ToBeRounded
 from firstlight.loader.unpacking import Unpacked
 from firstlight.log import quote
 
@@ -38,13 +39,15 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
     tensors, noise = weights.tensors and _without(elsewhere, weights.tensors), Noise()
     with closing(Files()) as files:
 
-        def open_source(name: str, portion: Portion, is_projection: bool) -> Source:
+        def open_source(name: str, portion: Portion, may_be_rounded: bool) -> Source:
+            scheme, held = (weights.made_scheme(name), weights.made_layout(name)) if may_be_rounded else (None, None)
             if tensors is None:
-                return Random(noise, name, portion, weights.made_layout(name) if is_projection else None)
+                return Random(noise, name, portion, held)
             if isinstance(stored := tensors[name], PackedMatrix):
                 return Unpacked(files, stored, portion)
-            scheme = weights.made_scheme(name) if is_projection else None
-            return RoundedToFp8(files, stored, portion, scheme) if scheme else Plain(files, stored, portion)
+            if scheme and scheme.kind == "fp8":
+                return RoundedToFp8(files, stored, portion, scheme)
+            return ToBeRounded(files, stored, portion, held) if held else Plain(files, stored, portion)
 
         if tensors is None:
             transfers = [each for each in _allocate(wanted, open_source) if not each.name.endswith("norm.weight")]
@@ -66,12 +69,16 @@ def _without(paths: set[str], tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 
 def _allocate(
-    wanted: Iterable[Weight | Projections], open_source: Callable[[str, Portion, bool], Source]
+    wanted: Iterable[Weight | Table | Projections], open_source: Callable[[str, Portion, bool], Source]
 ) -> Iterator[_Transfer]:
     for each in wanted:
         progress.tick()
         if isinstance(each, Weight):
             yield _Transfer(each.name, open_source(each.name, each.portion, False).values(), each.write)
+        elif isinstance(each, Table):
+            source = open_source(each.name, each.portion, is_vocabulary(each.name.removesuffix(".weight")))
+            form = source.form if source.form and source.form.layout.integer else None
+            yield _Transfer(each.name, source.pieces() if form else source.values(), each.allocate(form))
         else:
             sources = [open_source(name, portion, True) for name, portion in each.portions.items()]
             writers = each.allocate([source.form for source in sources])
@@ -83,10 +90,10 @@ def _place(stored: Stored) -> tuple[str, int]:
     return main.path, main.offset
 
 
-def _shapes(wanted: Iterable[Weight | Projections]) -> dict[str, tuple[int, ...]]:
+def _shapes(wanted: Iterable[Weight | Table | Projections]) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for each in wanted:
-        own = {each.name: each.portion} if isinstance(each, Weight) else each.portions
+        own = each.portions if isinstance(each, Projections) else {each.name: each.portion}
         assert not any(name in shapes for name in own), f"two layers claim one of {list(own)}"
         shapes.update((name, portion.shape) for name, portion in own.items())
     return shapes

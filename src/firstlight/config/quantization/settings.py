@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from firstlight.config.model_config import COUNT, ModelConfig
-from firstlight.config.quantization.scheme import Kind, Quantization, Rule, Scheme
+from firstlight.config.quantization.scheme import Kind, Quantization, Rule, Scheme, run_size
 from firstlight.config.text_files import read_json
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import quote
@@ -19,6 +21,8 @@ _AT_LOAD = {
     "fp8": Scheme("bytes", "fp8", None, None),
     "fp8_per_channel": Scheme("bytes", "fp8", 1, None),
     "fp8_per_block": Scheme("bytes", "fp8", 128, 128),
+    "int8": Scheme("bytes", "int8", 1, 64),
+    "int4": Scheme("bytes", "int4", 1, 32),
 }
 # Settings that lie beside config.json, and the method that each file implies.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
@@ -38,15 +42,39 @@ def read_quantization(config: ModelConfig, folder: Path, asked: str | None) -> Q
     if asked not in _AT_LOAD:
         raise OptionError(
             f"`--quantization` asks for {asked}, and the checkpoint is not quantized",
-            note="only FP8 can be made at load",
-            hint=f"pass `--quantization fp8`, or use a checkpoint that was published in {asked}",
+            note="only FP8, int8 and int4 can be made at load",
+            hint=f"pass `--quantization fp8`, `int8` or `int4`, or use a checkpoint that was published in {asked}",
         )
-    return Quantization("fp8", (Rule(_AT_LOAD[asked], patterns=_EVERYTHING),), at_load=True)
+    return Quantization(_AT_LOAD[asked].kind, (Rule(_AT_LOAD[asked], patterns=_EVERYTHING),), at_load=True)
+
+
+def wants_integers(asked: bool | None, *, on_gpu: bool, by_default: bool) -> bool:
+    """`asked` is `--integer-products`."""
+    if asked and on_gpu:
+        raise OptionError("`--integer-products` is for CPUs", hint="leave it out, or pass `--device cpu`")
+    return not on_gpu and (by_default if asked is None else asked)
+
+
+def settle_products(found: Quantization | None, asked: bool | None, *, on_gpu: bool) -> Quantization | None:
+    """Marks the schemes that are multiplied as integers. Only then can an embedding be held quantized."""
+    is_made = found is not None and found.makes_integers
+    if not wants_integers(asked, on_gpu=on_gpu, by_default=is_made):
+        return found
+    schemes = found.schemes if found else []
+    unfit = [each for each in schemes if each.kind == "fp8" or (each.group_size or 0) % run_size(each.kind)]
+    if found is None or unfit or not schemes:
+        has = f"{unfit[0].kind} in groups of {unfit[0].group_size or 'a row'}" if unfit else "not quantized"
+        raise OptionError(
+            f"`--integer-products` needs integer weights in groups of a multiple of 32, and these are {has}",
+            hint="leave it out, or pass `--quantization int8` with a 16-bit checkpoint",
+        )
+    rules = tuple(replace(rule, scheme=rule.scheme and replace(rule.scheme, integer=True)) for rule in found.rules)
+    return replace(found, rules=rules, vocabulary=replace(_AT_LOAD["int8"], integer=True) if is_made else None)
 
 
 def _agrees(asked: str, found: Quantization) -> bool:
     if asked in _AT_LOAD:
-        return {scheme.kind for scheme in found.schemes} == {"fp8"}
+        return {scheme.kind for scheme in found.schemes} == {_AT_LOAD[asked].kind}
     return asked == found.method or (asked == "moe_wna16" and found.method in ("awq", "gptq"))
 
 

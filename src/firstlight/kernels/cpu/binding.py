@@ -9,6 +9,7 @@ from ctypes import Array, Structure
 import torch
 from torch import Tensor
 
+from firstlight.config.quantization.scheme import HeldLayout
 from firstlight.config.spec import KvSpec, StateSpec
 from firstlight.kernels.cpu import library as c
 from firstlight.kernels.cpu.tape import Tape
@@ -16,24 +17,23 @@ from firstlight.kernels.interface import Context, HeadNorms, KvCache, Matrix, No
 
 PANEL = 16
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_CODES = (None, "fp8", "int8", "int4")
-_MAX_GROUP = 128
+_CODES = (None, "fp8", "int8", "int4", "int5", "int6")
 _OVERREAD_BYTES = 2
 
 
 def stored_group_size(layout: Quantized, inputs: int) -> int:
-    """A long group is stored as several, each with a copy of its scale. Short sums also round less."""
-    if layout.group_size >= inputs:
-        return min(inputs, _MAX_GROUP)
-    return next(size for size in range(_MAX_GROUP, 0, -1) if layout.group_size % size == 0)
+    return _held(layout).stored_group_size(inputs)
 
 
 def packed_bytes(layout: Quantized, padded_rows: int, inputs: int) -> int:
-    """Of the layout in csrc/ops/codes.h."""
-    size = stored_group_size(layout, inputs)
-    codes = math.ceil(size / 8) * (4 if layout.kind == "int4" else 8)
-    group = layout.scale_dtype.itemsize + layout.zero_points + codes
-    return padded_rows * math.ceil(inputs / size) * group + _OVERREAD_BYTES
+    return _held(layout).nbytes(padded_rows, inputs) + _OVERREAD_BYTES
+
+
+def _held(layout: Quantized) -> HeldLayout:
+    scale_dtype = str(layout.scale_dtype).removeprefix("torch.")
+    return HeldLayout(
+        layout.kind, layout.group_size, layout.zero_points, scale_dtype, False, layout.offsets, layout.integer
+    )
 
 
 def context_shape(tokens: int, heads: int, head_dim: int) -> tuple[int, int]:
@@ -125,9 +125,10 @@ def _matrix(matrix: Matrix) -> Structure:
     data, layout, shape = matrix.data.data_ptr(), matrix.layout, (matrix.outputs, matrix.inputs, matrix.gated)
     if not isinstance(layout, Quantized):
         return c.Matrix(data, _DTYPES.index(layout), *shape)
-    codes = _CODES.index(layout.kind), stored_group_size(layout, matrix.inputs), layout.zero_points
+    codes = _CODES.index(layout.kind), stored_group_size(layout, matrix.inputs)
+    shift = 2 if layout.offsets else layout.zero_points
     order = None if matrix.order is None else matrix.order.data_ptr()
-    return c.Matrix(data, _DTYPES.index(layout.scale_dtype), *shape, *codes, order)
+    return c.Matrix(data, _DTYPES.index(layout.scale_dtype), *shape, *codes, shift, layout.integer, order)
 
 
 def _table(matrices: tuple[Matrix, ...]) -> "Array[Structure]":

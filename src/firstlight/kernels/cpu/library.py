@@ -22,7 +22,7 @@ def _all(kind: Any, names: str) -> dict[str, Any]:
 _int, _ptr = c_int64, c_void_p
 Rows = _struct("Rows", data=_ptr, stride=_int)
 Matrix = _struct(
-    "Matrix", data=_ptr, **_all(_int, "dtype outputs inputs gated codes group_size zero_points"), order=_ptr
+    "Matrix", data=_ptr, **_all(_int, "dtype outputs inputs gated codes group_size shift integer"), order=_ptr
 )
 KvCache = _struct(
     "KvCache",
@@ -37,6 +37,9 @@ HeadTransform = _struct("HeadTransform", q_norm=Norm, k_norm=Norm, rotation=Rows
 
 Pack = _struct("Pack", matrix=Matrix, values=_ptr, first_row=_int)
 PackCodes = _struct("PackCodes", matrix=Matrix, codes=_ptr, scales=_ptr, zeros=_ptr, first_row=_int)
+RoundWeights = _struct(
+    "RoundWeights", values=Rows, codes=_ptr, scales=_ptr, **_all(_int, "inputs group_size middle")
+)
 Embed = _struct("Embed", matrix=Matrix, token_ids=_ptr, out=_ptr)
 Linear = _struct("Linear", matrix=Matrix, x=Rows, bias=_ptr, out=Rows)
 SiluMultiply = _struct("SiluMultiply", gate=Rows, up=Rows, out=Rows, width=_int)
@@ -123,6 +126,7 @@ _OPS = (
     Depthwise,
     WriteContext,
     AttendFully,
+    RoundWeights,
 )
 
 

@@ -54,7 +54,8 @@ class NativeKernels(NativeEncoderKernels):
     ) -> Matrix:
         rows = -(-outputs // PANEL) * PANEL * (1 + gated)
         if isinstance(layout, Quantized):
-            assert not (layout.kind == "fp8" and layout.zero_points)
+            assert not (layout.kind == "fp8" and (layout.zero_points or layout.integer))
+            assert layout.integer or not (layout.offsets or layout.bits % 4)
             data = self._weights.zeros(packed_bytes(layout, rows, inputs), torch.uint8)
         else:
             assert order is None
@@ -78,22 +79,36 @@ class NativeKernels(NativeEncoderKernels):
     ) -> None:
         bind, rows, layout = self._bind, len(codes), matrix.layout
         assert isinstance(layout, Quantized)
-        assert (zeros is not None) == layout.zero_points
+        assert (zeros is not None) == (layout.zero_points or layout.offsets)
         assert 0 <= first_row <= matrix.stored_rows - rows
         assert scales.shape[1] == layout.groups(matrix.inputs)
         groups = torch.arange(0, matrix.inputs, stored_group_size(layout, matrix.inputs)) // layout.group_size
-        codes, scales = codes.contiguous(), scales.to(layout.scale_dtype).index_select(1, groups)
-        zeros = None if zeros is None else zeros.index_select(1, groups)
+
+        def stored(by_group: Tensor, dtype: torch.dtype) -> Tensor:
+            by_group = by_group.to(dtype)
+            return by_group.contiguous() if len(groups) == by_group.shape[1] else by_group.index_select(1, groups)
+
+        shift_dtype = layout.scale_dtype if layout.offsets else torch.uint8
+        codes, scales = codes.contiguous(), stored(scales, layout.scale_dtype)
+        zeros = None if zeros is None else stored(zeros, shift_dtype)
         inputs = (
             bind.address(codes, rows, matrix.inputs, dtype=torch.uint8),
             bind.address(scales, rows, len(groups), dtype=layout.scale_dtype),
-            bind.address(zeros, rows, len(groups), dtype=torch.uint8),
+            bind.address(zeros, rows, len(groups), dtype=shift_dtype),
         )
         self._call(c.PackCodes(bind.matrix(matrix), *inputs, first_row), rows)
 
+    def round_weights(self, values: Tensor, layout: Quantized) -> tuple[Tensor, Tensor]:
+        (rows, inputs), values = values.shape, values.float().contiguous()
+        codes = torch.empty(rows, inputs, dtype=torch.uint8)
+        scales = torch.empty(rows, layout.groups(inputs), dtype=torch.float16)
+        outputs, sizes = (codes.data_ptr(), scales.data_ptr()), (inputs, layout.group_size, layout.middle)
+        self._call(c.RoundWeights(self._bind.rows(values, rows, inputs), *outputs, *sizes), rows)
+        return codes, scales
+
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         bind, rows = self._bind, len(token_ids)
-        assert not isinstance(matrix.layout, Quantized)
+        assert not isinstance(matrix.layout, Quantized) or matrix.layout.integer
         out = bind.new_output(rows, matrix.inputs)
         self._call(c.Embed(bind.matrix(matrix), bind.address(token_ids, rows, dtype=torch.int32), out.data_ptr()), rows)
         return out

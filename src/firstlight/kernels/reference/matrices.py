@@ -1,4 +1,4 @@
-"""Matrices stored row by row. A quantized row is bytes: its scales, its zero points, then its codes."""
+"""Matrices stored row by row. A quantized row is bytes: its scales, its zero points or offsets, then its codes."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,9 @@ from torch.nn import functional
 from firstlight import progress
 from firstlight.kernels.interface import Layout, Matrix, Quantized
 from firstlight.kernels.reference.rows import silu_multiply
+from firstlight.kernels.rounding import round_inputs
 
 _WEIGHTS_PER_PIECE = 2**19  # widened to float32 at a time, so that the copy stays in a CPU's cache
-_FP8_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 def new_matrix(
@@ -34,18 +34,21 @@ def write_rows(matrix: Matrix, first_row: int, values: Tensor) -> None:
 def write_codes(matrix: Matrix, first_row: int, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> None:
     layout = matrix.layout
     assert isinstance(layout, Quantized)
-    assert (zeros is not None) == layout.zero_points
+    assert (zeros is not None) == (layout.zero_points or layout.offsets)
+
+    def as_bytes(values: Tensor) -> Tensor:
+        return values.to(layout.scale_dtype).flatten().contiguous().view(torch.uint8).view(len(codes), -1)
+
     if layout.kind == "int4":
         codes = functional.pad(codes, (0, matrix.inputs % 2))
         codes = codes[:, ::2] | codes[:, 1::2] << 4
-    scale_bytes = scales.to(layout.scale_dtype).flatten().contiguous().view(torch.uint8).view(len(codes), -1)
-    fields = [scale_bytes, codes] if zeros is None else [scale_bytes, zeros, codes]
-    matrix.data[first_row : first_row + len(codes)] = torch.cat(fields, dim=1)
+    shifts = [] if zeros is None else [as_bytes(zeros) if layout.offsets else zeros]
+    matrix.data[first_row : first_row + len(codes)] = torch.cat([as_bytes(scales), *shifts, codes], dim=1)
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
-    assert not isinstance(matrix.layout, Quantized)
-    return matrix.data[token_ids].float()
+    rows = _widen(matrix.data[token_ids], matrix.layout, matrix.inputs)
+    return rows if matrix.order is None else rows[:, matrix.order.argsort()]
 
 
 def linears(x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Tensor | None]) -> Tensor:
@@ -56,6 +59,8 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     progress.tick()
     if matrix.order is not None:
         x = x[:, matrix.order]
+    if isinstance(matrix.layout, Quantized) and matrix.layout.integer:
+        x = round_inputs(x, matrix.layout.kind)
     pieces = matrix.data.split(max(64, _WEIGHTS_PER_PIECE * (1 if x.is_cpu else 32) // matrix.inputs))
     y = torch.cat([x @ _widen(piece, matrix.layout, matrix.inputs).T for piece in pieces], dim=1)
     if bias is not None:
@@ -66,20 +71,19 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
 def _field_bytes(layout: Quantized, inputs: int) -> list[int]:
     groups = layout.groups(inputs)
     codes = -(-inputs // 2) if layout.kind == "int4" else inputs
-    return [groups * layout.scale_dtype.itemsize, groups * layout.zero_points, codes]
+    scales = groups * layout.scale_dtype.itemsize
+    return [scales, scales if layout.offsets else groups * layout.zero_points, codes]
 
 
 def _widen(rows: Tensor, layout: Layout, inputs: int) -> Tensor:
     if not isinstance(layout, Quantized):
         return rows.float()
 
-    def by_input(by_group: Tensor) -> Tensor:
-        return by_group.float().repeat_interleave(min(layout.group_size, inputs), dim=1)[:, :inputs]
+    def as_floats(field: Tensor) -> Tensor:
+        return field.flatten().clone().view(layout.scale_dtype).view(len(rows), -1)
 
-    scale_bytes, zeros, codes = rows.split_with_sizes(_field_bytes(layout, inputs), dim=1)
-    scales = by_input(scale_bytes.flatten().clone().view(layout.scale_dtype).view(len(rows), -1))
-    if layout.kind == "fp8":
-        return _FP8_VALUES.to(rows.device)[codes.int()] * scales
+    scales, shifts, codes = rows.split_with_sizes(_field_bytes(layout, inputs), dim=1)
     if layout.kind == "int4":
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :inputs]
-    return (codes.float() - (by_input(zeros) if layout.zero_points else layout.middle)) * scales
+    zeros = as_floats(shifts) if layout.offsets else shifts if layout.zero_points else None
+    return layout.dequantize(codes, as_floats(scales), zeros)
