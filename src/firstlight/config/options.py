@@ -14,7 +14,7 @@ _MOST_MEDIA = 999
 _TEXT, _OBJECT = Maybe(Text()), Maybe(JsonObject())
 _SECONDS = Number(0, 10**6, above=True)
 _QUANTIZATIONS = OneOf(
-    *("fp8", "fp8_per_channel", "fp8_per_block", "compressed-tensors", "awq", "gptq", "moe_wna16"),
+    *("fp8", "fp8_per_channel", "fp8_per_block", "int8", "int4", "compressed-tensors", "awq", "gptq", "moe_wna16"),
     fp8_per_tensor="fp8",
     compressed_tensors="compressed-tensors",
     **dict.fromkeys(("awq_marlin", "auto_awq", "cpu_awq"), "awq"),
@@ -87,8 +87,14 @@ class ModelOptions(Options):
     quantization: str | None = option(
         None,
         Maybe(_QUANTIZATIONS),
-        "`fp8` and its variants quantize a 16-bit checkpoint at load. A quantized one needs no option.",
+        "`int8`, `int4`, `fp8` and its variants quantize a 16-bit checkpoint at load. A quantized one needs no option.",
         short="-q",
+    )
+    integer_products: bool | None = option(
+        None,
+        Maybe(Boolean()),
+        "On a CPU, round the inputs of quantized matrices and multiply integers, which is faster. "
+        "Without it: for `int8`, `int4` and GGUF.",
     )
     max_model_len: int | None = option(
         None,

@@ -14,7 +14,7 @@ from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Place, Seat
-from firstlight.config.quantization import read_quantization
+from firstlight.config.quantization import read_quantization, settle_products
 from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
@@ -80,15 +80,16 @@ class Model:
         eos = tuple(token for token in dict.fromkeys((*vocabulary.eos_token_ids, *more_eos)) if token < spec.vocab_size)
         context = self._context(vocabulary.max_length)
         seats = seats or _equal_seats(options.split.num_ranks)
-        shares = [Share.at(Place(options.split, rank), self.quantization) for rank in range(options.split.num_ranks)]
+        quantization = settle_products(self.quantization, options.integer_products, on_gpu=seats[0].gpu is not None)
+        shares = [Share.at(Place(options.split, rank), quantization) for rank in range(options.split.num_ranks)]
         speculation = self._settle_speculation(context, seats[options.split.leader], on_download)
         draft_bytes = bytes_of_draft(speculation.draft) if speculation and speculation.draft else 0
 
-        weights, is_random = Weights(None, self.quantization), options.load_format == "dummy"
+        weights, is_random = Weights(None, quantization), options.load_format == "dummy"
         occupants = _occupants(seats, shares, EstimatedBytes(spec, weights, dtype, random=is_random), draft_bytes)
         memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
         if not is_random:
-            weights = find_weights(self.source, self.quantization, self.rename, on_download)
+            weights = find_weights(self.source, quantization, self.rename, on_download)
             assert weights.tensors is not None
             _check_has_encoder(spec.encoder, weights.tensors)
             if spec.tied_embeddings and not _settle_tie(weights.tensors, self.family.embedding):

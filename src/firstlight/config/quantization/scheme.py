@@ -88,7 +88,9 @@ class Scheme(Struct, frozen=True, array_like=True):
         return -(-rows // (self.block_rows or rows)), -(-inputs // (self.group_size or inputs))
 
     def layout(self, scale_dtype: str) -> HeldLayout:
-        return HeldLayout(self.kind, self.group_size, not self.symmetric, scale_dtype, self.ordered, False, self.integer)
+        return HeldLayout(
+            self.kind, self.group_size, not self.symmetric, scale_dtype, self.ordered, False, self.integer
+        )
 
 
 class Rule(Struct, frozen=True, dict=True):

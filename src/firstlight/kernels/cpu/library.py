@@ -37,9 +37,7 @@ HeadTransform = _struct("HeadTransform", q_norm=Norm, k_norm=Norm, rotation=Rows
 
 Pack = _struct("Pack", matrix=Matrix, values=_ptr, first_row=_int)
 PackCodes = _struct("PackCodes", matrix=Matrix, codes=_ptr, scales=_ptr, zeros=_ptr, first_row=_int)
-RoundWeights = _struct(
-    "RoundWeights", values=Rows, codes=_ptr, scales=_ptr, **_all(_int, "inputs group_size middle")
-)
+RoundWeights = _struct("RoundWeights", values=Rows, codes=_ptr, scales=_ptr, **_all(_int, "inputs group_size middle"))
 Embed = _struct("Embed", matrix=Matrix, token_ids=_ptr, out=_ptr)
 Linear = _struct("Linear", matrix=Matrix, x=Rows, bias=_ptr, out=Rows)
 SiluMultiply = _struct("SiluMultiply", gate=Rows, up=Rows, out=Rows, width=_int)
