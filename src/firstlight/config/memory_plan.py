@@ -36,7 +36,7 @@ class MemoryPlan(Struct, frozen=True):
 
     max_model_len: int
     block_size: int
-    pools: tuple[PoolSpec, ...]  # none if every layer is recurrent
+    pools: tuple[PoolSpec, ...]  # none if every layer is recurrent, or the model is bidirectional
     weight_bytes: int
     kv_bytes: int
     max_num_seqs: int
@@ -51,7 +51,8 @@ class MemoryPlan(Struct, frozen=True):
     def describe(self) -> str:
         states = f", recurrent states up to {format_bytes(self.state_bytes)}" if self.states else ""
         media = f", encoded media up to {format_bytes(self.encoding_bytes)}" if self.encoding_bytes else ""
-        return f"context {self.max_model_len}; KV cache up to {format_bytes(self.kv_bytes)}{states}{media}"
+        cache = f"KV cache up to {format_bytes(self.kv_bytes)}" if self.pools else "no KV cache"
+        return f"context {self.max_model_len}; {cache}{states}{media}"
 
     def with_block_size(self, block_size: int) -> "MemoryPlan":
         """The same memory in other blocks."""
@@ -79,6 +80,8 @@ def peak_blocks(tokens: int, window: int | None, block_size: int, max_step_token
 
 def pools_of(spec: ModelSpec, share: Share) -> list[PoolSpec]:
     """One for each kind of block in the whole model."""
+    if spec.is_bidirectional:
+        return []
     own, pools = share.layers(len(spec.layers)), []
     for whole, layer in {layer.cache: layer for layer in spec.layers}.items():
         if not isinstance(cache := share.of_layer(layer).cache, StateSpec):

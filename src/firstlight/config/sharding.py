@@ -77,7 +77,7 @@ class Share:
         return _runs(each + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages))[self.place.stage]
 
     def holds_embedding(self, model: ModelSpec) -> bool:
-        return self.place.is_first_stage or (model.tied_embeddings and self.place.is_last_stage)
+        return self.place.is_first_stage or (model.tied_embeddings and self.place.is_last_stage and not model.pooling)
 
     def heads(self, count: int) -> Cut:
         """With fewer heads than shards, neighbours hold copies of one."""

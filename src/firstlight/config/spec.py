@@ -4,7 +4,7 @@ A layer is a mixer, which lets tokens see each other, and an MLP. Both kinds of 
 size, how many weights they hold and how many float32 values they keep per row of a step.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -197,13 +197,14 @@ class LightningSpec(Struct, frozen=True, tag=True):
 
 
 class MlpSpec(Struct, frozen=True, tag=True):
-    """down(silu(gate(x)) * up(x))."""
+    """down(silu(gate(x)) * up(x)) or, without a gate, down(gelu(up(x)))."""
 
     width: int
     bias: bool = False
+    gated: bool = True
 
     def num_weights(self, hidden: int) -> int:
-        return 3 * hidden * self.width
+        return (2 + self.gated) * hidden * self.width
 
     def num_used_weights(self, hidden: int) -> int:
         return self.num_weights(hidden)
@@ -283,6 +284,16 @@ class EncoderSpec(Struct, frozen=True):
     is_attended_to: bool = False  # at every step, so that a sequence holds its encoding to the end
 
 
+PoolingMode = Literal["first", "mean", "max", "last"]
+
+
+class PoolingSpec(Struct, frozen=True):
+    """In place of tokens, the model yields one vector for a prompt: its final states pooled, or their labels' logits."""
+
+    mode: PoolingMode
+    num_labels: int = 0
+
+
 class ModelSpec(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -292,6 +303,8 @@ class ModelSpec(Struct, frozen=True):
     tied_embeddings: bool
     num_draft_layers: int = 0  # in the checkpoint after the last real one, and not loaded
     settings: dict[str, Any] = {}  # for a model class that needs more than shapes
+    is_bidirectional: bool = False  # each token sees its whole text, which so takes one step and leaves no cache
+    pooling: PoolingSpec | None = None
     # Filled in from the family's entry in the table.
     encoder: EncoderSpec | None = None  # None also where only text is asked for
     architecture: str = ""

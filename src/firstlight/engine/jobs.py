@@ -44,7 +44,7 @@ def new_canary(job_id: int, config: EngineConfig) -> Held:
     """An ordinary request of our own. If it kills the engine too, the requests were never the problem."""
     context, vocabulary = config.memory.max_model_len, config.vocabulary.size
     prompt = [vocabulary * place // 32 for place in range(4, 4 + min(24, context // 2))] or [0]
-    sampling = Sampling(seed=0, max_tokens=max(1, min(4, context - len(prompt))))
+    sampling = Sampling(seed=0, max_tokens=1 if config.spec.pooling else max(1, min(4, context - len(prompt))))
     return Held(Job(job_id, pack_tokens(prompt), sampling, cache_salt=f"canary {job_id}"), lambda update: None)
 
 

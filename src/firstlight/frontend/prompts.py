@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.exceptions import ValidationError
+from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.boundaries import find_boundaries
 from firstlight.frontend.chat_template import Chat
 from firstlight.frontend.media.parts import MediaRequest, Part, parts_of_chat, parts_of_data
@@ -23,6 +23,8 @@ from firstlight.thinking import Thinking
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")
 _MAX_CONTEXTS_OF_MEDIA = 4  # in a prompt that is yet to be truncated, or is only counted
 _MAX_SHRINKAGE = 4  # characters that Unicode normalisation can fold into one
+
+_Error = TypeVar("_Error", bound=FirstlightError)
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,18 @@ class PromptReader:
         self._token_id = Integer(0, config.spec.vocab_size - 1)
         self._saves_states = config.memory.states is not None and config.memory.states.max_saved > 0
         self._attends_to_media = config.spec.encoder is not None and config.spec.encoder.is_attended_to
+        self._pools = config.spec.pooling is not None
         self._warned_of_double_bos = False
 
     def read(self, given: object, how: Tokenization, mm_processor_kwargs: object = None) -> Prompt:
         """`given` is text, token ids, a `TextPrompt` or a `TokensPrompt`."""
-        fields = _fields(given)
-        parts, salt = parts_of_data(fields.get("multi_modal_data")), _salt(fields.get("cache_salt"))
+        self._check_generates()
+        fields = fields_of(given)
+        parts, salt = parts_of_data(fields.get("multi_modal_data")), read_salt(fields.get("cache_salt"))
         request = MediaRequest(_merged(mm_processor_kwargs, fields.get("mm_processor_kwargs")))
         if self._attends_to_media:
             return self._read_beside(fields, parts, request, how)
-        prompt = self._read(fields, how, self._load(parts, request, salt, must_fit=self._part_kept(how) is None))
+        prompt = self._read(fields, how, self._load(parts, request, salt, must_fit=self.part_kept(how) is None))
         reasoning, tokenizer = self._info.reasoning, self._info.tokenizer
         if reasoning is None or tokenizer is None:
             return prompt
@@ -70,7 +74,8 @@ class PromptReader:
         return replace(prompt, thinking=Thinking(reasoning.start, reasoning.end, "open" if opened else "undecided"))
 
     def read_chat(self, chat: Chat, how: Tokenization, cache_salt: str | None = None) -> Prompt:
-        text, placing = self._open_chat(chat, _salt(cache_salt), must_fit=self._part_kept(how) is None)
+        self._check_generates()
+        text, placing = self._open_chat(chat, read_salt(cache_salt), must_fit=self.part_kept(how) is None)
         prompt = self._read({"prompt": text, "cache_salt": cache_salt}, how, placing)
         if self._saves_states and prompt.text is not None:  # unless truncated
             offsets, tokenizer = find_boundaries(chat, text, self.render), self.require_tokenizer("messages")
@@ -116,6 +121,14 @@ class PromptReader:
                 ) from None
         return checked
 
+    def _check_generates(self) -> None:
+        if self._pools:
+            raise ValidationError(
+                "this model embeds or classifies, and does not generate text",
+                param="model",
+                hint="use /v1/embeddings, /classify, /score or /rerank, or `LLM.embed`, `classify` or `score`",
+            )
+
     def _open_chat(self, chat: Chat, salt: str | None, *, must_fit: bool) -> tuple[str, Placing | None]:
         if self._attends_to_media:
             raise _only_transcribes("messages")
@@ -148,7 +161,7 @@ class PromptReader:
                 prepared.append(each)
                 num_tokens += sum(medium.num_tokens for medium in each.media)
                 if num_tokens >= room:
-                    raise self._too_long(
+                    raise self.too_long(
                         f"{num_tokens} tokens of media up to `{part.where}`",
                         hint="send fewer or smaller ones, shrink them with `--mm-processor-kwargs`",
                     )
@@ -171,65 +184,78 @@ class PromptReader:
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if not isinstance(text, str | None):
             raise ValidationError(f"`prompt` must be a string, not {quote(text)}", param="prompt")
-        salt, kept = _salt(fields.get("cache_salt")), self._part_kept(how)
+        salt, kept = read_salt(fields.get("cache_salt")), self.part_kept(how)
         if token_ids is not None:
-            token_ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids  # an array or a tensor
-            if not isinstance(token_ids, list | tuple | range):
-                raise ValidationError(f"`prompt_token_ids` must be a list, not {quote(token_ids)}", param="prompt")
-            token_ids = placing.expand_tokens(self.check_token_ids(token_ids, "prompt")) if placing else list(token_ids)
+            token_ids = list_token_ids(token_ids)
+            token_ids = placing.expand_tokens(self.check_token_ids(token_ids, "prompt")) if placing else token_ids
         elif placing:
-            token_ids = self._encode(placing.expand_text(text or ""), how, None)
+            token_ids = self.encode(placing.expand_text(text or ""), how, None)
         else:
-            token_ids = [] if text is None else self._encode(text, how, kept)
+            token_ids = [] if text is None else self.encode(text, how, kept)
         placed: Placed = placing.place(token_ids) if placing else []
         if kept is not None and len(token_ids) > abs(kept):
             (token_ids, placed), text = truncate(token_ids, placed, kept), None
         if len(token_ids) == 0:
             raise ValidationError("the prompt is empty", param="prompt")
         if len(token_ids) >= self._max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens")
+            raise self.too_long(f"{len(token_ids)} tokens")
         return Prompt(self.check_token_ids(token_ids, "prompt"), text, salt, media=flatten(placed))
 
-    def _part_kept(self, how: Tokenization) -> int | None:
+    def part_kept(self, how: Tokenization) -> int | None:
         """How many tokens truncation keeps: from the start if positive, from the end if negative."""
         side = read_field("truncation_side", Maybe(OneOf("left", "right")), how.truncation_side)
         if how.truncate_prompt_tokens is None:
             return None
         if how.truncate_prompt_tokens == -1:
-            count = max(1, self._max_model_len - (how.max_tokens or 1))
+            count = max(1, self._max_model_len - (0 if self._pools else how.max_tokens or 1))
         else:
             count = read_field("truncate_prompt_tokens", Integer(1, self._max_model_len), how.truncate_prompt_tokens)
-        return count if side == "right" else -count
+        return count if side == "right" or (side is None and self._pools) else -count
 
-    def _encode(self, text: str, how: Tokenization, kept: int | None) -> list[int]:
+    def encode(self, text: str, how: Tokenization, kept: int | None) -> list[int]:
+        """Of a long text, no more is tokenized than it takes to refuse it, or to find the `kept` tokens."""
         tokenizer = self.require_tokenizer("prompt")
         if len(text) > 8 * self._max_model_len:  # worth a look before tokenizing it all
             per_token = tokenizer.longest_token * _MAX_SHRINKAGE
             if kept is not None:
                 text = _keep(text, 2 * kept * per_token)
             elif len(text) // per_token >= self._max_model_len:
-                raise self._too_long(f"{len(text)} characters, so at least {len(text) // per_token} tokens")
+                raise self.too_long(f"{len(text)} characters, so at least {len(text) // per_token} tokens")
         token_ids = tokenizer.encode(text, add_special_tokens=how.add_special_tokens)
         if token_ids[:2] == [tokenizer.bos_token_id] * 2 and not self._warned_of_double_bos:
             self._warned_of_double_bos = True
             logger.warning("a prompt starts with two BOS tokens; drop its own, or set `add_special_tokens` false")
         return token_ids
 
-    def _too_long(self, size: str, hint: str = "shorten the prompt, set `truncate_prompt_tokens`") -> ValidationError:
+    def too_long(self, size: str, hint: str = "shorten the prompt, set `truncate_prompt_tokens`") -> ValidationError:
         # Clients match the first sentence.
         return ValidationError(
             f"This model's maximum context length is {self._max_model_len} tokens. "
-            f"The prompt has {size}, which leaves no room for output.",
+            f"The prompt has {size}{'' if self._pools else ', which leaves no room for output'}.",
             param="prompt",
             hint=f"{hint}, or raise `--max-model-len`",
         )
+
+
+def list_token_ids(given: Any) -> list[Any]:
+    token_ids = given.tolist() if hasattr(given, "tolist") else given  # an array or a tensor
+    if not isinstance(token_ids, list | tuple | range):
+        raise ValidationError(f"`prompt_token_ids` must be a list, not {quote(token_ids)}", param="prompt")
+    return list(token_ids)
+
+
+def in_prompt(error: _Error, index: int, count: int) -> _Error:
+    """Says which of several prompts the error is about."""
+    if count > 1:
+        error.note = "; ".join(filter(None, (f"in prompt {index} of {count}, counting from 0", error.note)))
+    return error
 
 
 def _keep(text: str, count: int) -> str:
     return text[:count] if count > 0 else text[count:]
 
 
-def _salt(given: object) -> str | None:
+def read_salt(given: object) -> str | None:
     salt: str | None = read_field("cache_salt", Maybe(Text(128)), given)
     return salt
 
@@ -248,7 +274,7 @@ def _only_transcribes(param: str) -> ValidationError:
     )
 
 
-def _fields(given: object) -> Mapping[str, Any]:
+def fields_of(given: object) -> Mapping[str, Any]:
     if isinstance(given, str):
         return {"prompt": given}
     if isinstance(given, list):

@@ -71,6 +71,11 @@ class Tokenizer:
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def layout(self, num_texts: int) -> list[tuple[int | None, int, int]]:
+        """Of an example of one or two texts. For each token: its text or None for a special one, its id, its type."""
+        encoding = self._backend.encode(*["a"] * num_texts)
+        return list(zip(encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True))
+
     def count_before(self, text: str, offsets: Iterable[int], *, add_special_tokens: bool) -> list[int]:
         """For each character offset, how many of the text's tokens lie wholly before it."""
         encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]

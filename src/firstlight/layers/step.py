@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from firstlight.kernels.interface import KvCache, StateCache
+from firstlight.kernels.interface import KvCache, Sequences, StateCache
 
 Cache = KvCache | StateCache
 # Encodes a medium in small pieces, yielding the multiplies that each took, so that other work can come between them.
@@ -24,3 +24,4 @@ class Step:
     # For an encoder that is attended to: each sequence's rows, and its encoding. The list is refilled before each step,
     # so a recorded model reads it in a call-out. A sequence without one, such as the warm-up's, is not listed.
     encodings: list[tuple[slice, Any]] = field(default_factory=list)
+    sequences: Sequences | None = None  # for layers that have no cache; None while a CPU's rung records them

@@ -43,3 +43,7 @@ class CausalModel(nn.Module, ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """From some rows of final hidden states to [rows, vocab_size]."""
+
+    def pooled(self, hidden: Tensor) -> Tensor:
+        """In place of `logits` where the spec has `pooling`: from prompts' last rows to their vectors."""
+        return hidden

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from firstlight.config.spec import LayerSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec
 from firstlight.layers.base import Absent, Backend
 from firstlight.layers.exchange import pass_on, take_over
+from firstlight.layers.linear import Linear
 from firstlight.layers.norm import RMSNorm
 from firstlight.layers.rotary import Rotary
 from firstlight.layers.step import Cache, Step
@@ -38,6 +39,9 @@ class Decoder(CausalModel, Generic[Mixer, Mlp]):
         self.lm_head: nn.Module = Absent()
         if self._place.is_last_stage:
             self.lm_head = embedding if spec.tied_embeddings else Head(backend, *sizes)
+        self.score: nn.Module = Absent()
+        if self._place.is_last_stage and spec.pooling and spec.pooling.num_labels:
+            self.score = Linear(backend, spec.hidden_size, spec.pooling.num_labels, dtype=backend.dtype)
         self._rotaries = {rope: Rotary(backend, rope) for rope in share.of_model(spec).ropes}
 
     @abstractmethod
@@ -74,6 +78,9 @@ class Decoder(CausalModel, Generic[Mixer, Mlp]):
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm_head.forward(hidden)
         return logits
+
+    def pooled(self, hidden: Tensor) -> Tensor:
+        return self.score.forward(hidden) if isinstance(self.score, Linear) else hidden
 
 
 class DecoderLayer(nn.Module):

@@ -30,6 +30,8 @@ class CacheManager:
 
     def find_cached(self, sequence: Sequence) -> int:
         """The furthest position from which every pool has what the sequence needs to go on."""
+        if not self.pools:
+            return 0
         hashes = self._hashes(sequence)
         count = min(len(hashes), self._blocks_for(sequence.num_reusable))
         while True:

@@ -30,6 +30,7 @@ class DecodeGraphs:
         self._replays: dict[int, Work] = {}
         # An encoder that is attended to gives each sequence a context of its own, which no graph can follow.
         is_eager = config.enforce_eager or (config.spec.encoder is not None and config.spec.encoder.is_attended_to)
+        is_eager |= config.spec.pooling is not None  # which never decodes
         if kernels.device.type != "cpu" and not is_eager and self._can_capture(kernels):
             recorder = Recorder(kernels.device)
             self._replays = self._capture_all(recorder, prepare)
