@@ -5,15 +5,10 @@ import json
 import openai
 import pytest
 
+from tests.server import agents
+from tests.server.agents import FUNCTION, QUESTION, SCRIPT, TEMPLATE, TOOL, blocks_of, converse, outline, respond
 from tests.server.scripted import ASK, CITY, WEATHER, ask, write_scripted_model
 from tests.support.server import serve
-
-TEMPLATE = """{% if tools %}Tools: {{ tools | tojson }} Call them so:
-<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>{% endif %}
-{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}
-{% if enable_thinking is false %}<think>\n\n</think>\n\n{% else %}<turn>{% endif %}"""
-SCRIPT = ["<turn>", "<think>", "Let me", " see.", "</think>", "\n\nAsking.", "<tool_call>"]
-SCRIPT += ['\n{"name": "weather", "arguments": ', '{"city": ', '"Paris"}}\n', "</tool_call>", "</s>"]
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["plain-tags", "special-tags"])
@@ -45,6 +40,37 @@ def test_a_call_can_be_sent_back_with_its_result(client):
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": [{"type": "text", "text": "sunny"}]}
     choice, _ = ask(client, tools=[WEATHER], tool_choice="none", messages=[*ASK["messages"], message.to_dict(), result])
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_agent_on_the_responses_api_calls_a_tool_and_reads_its_result(client, stream):
+    first = respond(client, stream=stream, tools=[FUNCTION])
+    assert outline(first) == [
+        ("reasoning", "Let me see."),
+        ("message", "Asking."),
+        ("function_call", '{"city": "Paris"}'),
+    ]
+    assert (first.status, first.output[-1].name) == ("completed", "weather")
+    assert (first.usage.output_tokens, first.usage.output_tokens_details.reasoning_tokens) == (11, 2)
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "sunny"}
+    history = [QUESTION, *(item.to_dict() for item in first.output)]
+    for fields in (
+        {"input": [result], "previous_response_id": first.id},
+        {"input": [*history, result], "store": False},
+    ):
+        assert outline(respond(client, stream=stream, tools=[FUNCTION], **fields)) == [("message", "It is sunny.")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_agent_on_anthropics_api_calls_a_tool_and_reads_its_result(server, stream):
+    claude = agents.anthropic_client(server)
+    first = converse(claude, stream=stream, tools=[TOOL])
+    assert blocks_of(first) == [("thinking", "Let me see."), ("text", "Asking."), ("tool_use", {"city": "Paris"})]
+    assert (first.stop_reason, first.content[-1].name, first.usage.output_tokens) == ("tool_use", "weather", 11)
+    count = claude.messages.count_tokens(model="m", messages=[QUESTION], tools=[TOOL]).input_tokens
+    assert first.usage.input_tokens == count == server.json("/tokenize", ASK | {"tools": [WEATHER]})["count"]
+    second = converse(claude, stream=stream, tools=[TOOL], messages=agents.with_result(first))
+    assert (blocks_of(second), second.stop_reason) == ([("text", "It is sunny.")], "end_turn")
 
 
 @pytest.mark.parametrize(("fields", "finish_reason"), [({"max_tokens": 8}, "length"), ({"stop": "Paris"}, "stop")])

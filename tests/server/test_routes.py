@@ -41,8 +41,8 @@ def test_tokenize_agrees_with_transformers_and_detokenize_undoes_it(server):
 
 def test_each_example_in_the_openapi_document_gets_the_reply_it_describes(server):
     document = server.json("/openapi.json")
-    posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item}
-    assert len(posts) == 4
+    posts = {path: item["post"] for path, item in document["paths"].items() if "requestBody" in item.get("post", ())}
+    assert len(posts) == 8
     for path, operation in posts.items():
         reply = server.json(path, operation["requestBody"]["content"]["application/json"]["example"])
         schema = operation["responses"]["200"]["content"]["application/json"]["schema"]

@@ -18,7 +18,7 @@ class HttpOptions(Options):
     port: int = option(8000, Integer(0, 65535), "Port to listen on; 0 picks a free one.")
     uds: str | None = option(None, _TEXT, "Listen on this Unix socket instead.")
     api_key: list[str] | None = option(
-        None, _TEXTS, "Bearer tokens, needed everywhere but probes and metrics.", env="VLLM_API_KEY", secret=True
+        None, _TEXTS, "API keys, needed everywhere but probes and metrics.", env="VLLM_API_KEY", secret=True
     )
     ssl_certfile: str | None = option(None, _TEXT, "Serve TLS with this certificate.")
     ssl_keyfile: str | None = option(None, _TEXT, "The certificate's private key.")
@@ -64,6 +64,10 @@ class ApiOptions(Options):
         "Open `/sleep`, `/wake_up`, `/is_sleeping`, `/reset_prefix_cache`.",
         env="VLLM_SERVER_DEV_MODE",
     )
+    enable_responses_api_store: bool = option(
+        True, Boolean(), "Keep responses in memory, for `previous_response_id`.", env="VLLM_ENABLE_RESPONSES_API_STORE"
+    )
+    responses_store_bytes: int = option(2**26, Size(), "Size of that store; the least recently used go first.")
     stream_interval: int = option(1, Integer(1), "Tokens per streamed chunk, after the first.")
     sse_keep_alive_interval: float = option(15, Number(0), "Seconds of silence before an SSE comment; 0 for none.")
 

@@ -34,7 +34,7 @@ class App:
     def open(self, routes: Iterable[Route], count: Callable[[str, str, int, float], None]) -> None:
         router = self.asgi.router
         router.routes = [*router.routes, *routes]
-        self._traffic.paths = {route.path for route in router.routes if isinstance(route, Route)}
+        self._traffic.routes = {route.path: route for route in router.routes if isinstance(route, Route)}
         self._traffic.count = count
         router.default = router.not_found
 
@@ -47,13 +47,14 @@ class App:
         await self.asgi.router(scope, receive, send)  # it became ready just now
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, HttpError):
-        return error.response()
+        return error.response(path)
     if isinstance(error, FirstlightError):
-        return HttpError.of(error).response()
+        return HttpError.of(error).response(path)
     if isinstance(error, HTTPException):
-        return HttpError(error.status_code, error.detail, headers=error.headers).response()
+        return HttpError(error.status_code, error.detail, headers=error.headers).response(path)
     if isinstance(error, ClientDisconnect):  # nobody is left to read it
         return Response(status_code=499)
-    return HttpError(500, "the server failed; its log has the details", kind="InternalServerError").response()
+    return HttpError(500, "the server failed; its log has the details", kind="InternalServerError").response(path)

@@ -1,4 +1,4 @@
-"""Errors in the OpenAI protocol's shape."""
+"""Errors in the OpenAI protocol's shape, and in Anthropic's on its routes."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -11,6 +11,18 @@ from firstlight.exceptions import FirstlightError, ValidationError
 
 Json = dict[str, Any]
 RETRY = {"Retry-After": "1"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
 
 
 class JsonResponse(Response):
@@ -44,5 +56,9 @@ class HttpError(Exception):
             return cls(400, str(error), kind="BadRequestError", param=error.param)
         return cls(500, str(error), kind="InternalServerError")
 
-    def response(self) -> Response:
-        return JsonResponse(self.body, self.status, self.headers)
+    def anthropic_body(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return self.body | {"type": "error", "error": {"type": kind, "message": self.body["error"]["message"]}}
+
+    def response(self, path: str) -> Response:
+        return JsonResponse(self.anthropic_body() if is_anthropic(path) else self.body, self.status, self.headers)

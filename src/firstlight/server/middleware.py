@@ -6,8 +6,8 @@ import inspect
 import os
 import re
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, cast
 
@@ -15,16 +15,18 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from firstlight.config.server_options import ServerOptions
 from firstlight.exceptions import OptionError
 from firstlight.log import logger, quote
-from firstlight.server.errors import HttpError, JsonResponse
+from firstlight.server.errors import HttpError, JsonResponse, is_anthropic
 
 MAX_HEADER_BYTES = 64 * 2**10
 OPEN_PATHS = ("/health", "/ping", "/metrics")
-_METHODS = ("GET", "HEAD", "POST", "OPTIONS")  # others are counted together, which bounds the series
+_METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")  # others are counted together, which bounds the series
 
 
 def load_middleware(options: ServerOptions) -> list[Middleware]:
@@ -48,8 +50,14 @@ def load_middleware(options: ServerOptions) -> list[Middleware]:
 class Traffic:
     """The routes, and who counts their requests. Both come when the model is ready."""
 
-    paths: Collection[str] = ()
+    routes: Mapping[str, Route] = field(default_factory=dict)  # by their paths
     count: Callable[[str, str, int, float], None] | None = None  # takes handler, method, status and seconds
+
+    def handler(self, path: str) -> str | None:
+        """The path as its route spells it, with a placeholder for any id."""
+        if path in self.routes:
+            return path
+        return next((name for name, route in self.routes.items() if route.path_regex.match(path)), None)
 
 
 def stack(options: ServerOptions, traffic: Traffic, custom: list[Middleware]) -> list[Middleware]:
@@ -83,7 +91,7 @@ class _Reception:
         options, arrived_at, status = self._options, time.monotonic(), 500
         path = scope["path"]
         if (
-            path.startswith(f"{self._root_path}/") and path not in self._traffic.paths
+            path.startswith(f"{self._root_path}/") and path not in self._traffic.routes
         ):  # a proxy may leave its prefix on
             path = path.removeprefix(self._root_path)
         scope.update(path=path, arrived_at=arrived_at)
@@ -101,7 +109,7 @@ class _Reception:
         app = self._app
         # The HTTP parser stops reading past the same limit, but lets through what came in one piece.
         if sum(len(name) + len(value) for name, value in scope["headers"]) > MAX_HEADER_BYTES:
-            app = HttpError(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes").response()
+            app = HttpError(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes").response(path)
         try:
             await app(scope, receive, send_noted)
         finally:
@@ -111,10 +119,11 @@ class _Reception:
         if path in (*OPEN_PATHS, "/version", "/load"):
             return
         method = method if method in _METHODS else "other"
+        handler = self._traffic.handler(path)
         if self._traffic.count is not None:
-            self._traffic.count(path if path in self._traffic.paths else "none", method, status, seconds)
-        if not self._options.disable_uvicorn_access_log:  # without the query, which could hold a key
-            logger.info("%s %s %d in %.3f s", method, quote(path), status, seconds)
+            self._traffic.count(handler or "none", method, status, seconds)
+        if not self._options.disable_uvicorn_access_log:  # without the query or an id, either of which can be a secret
+            logger.info("%s %s %d in %.3f s", method, quote(handler or path), status, seconds)
 
 
 class _KeyCheck:
@@ -125,12 +134,21 @@ class _KeyCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, scope["trusted"] = self._app, self._has_key(scope)
         if scope["path"] not in OPEN_PATHS and scope["method"] != "OPTIONS" and not scope["trusted"]:
-            app = JsonResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+            app = _unauthorized(scope["path"])
         await app(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"").strip())
         # Digests have one length, and all are compared: the time says nothing of any key.
-        digest = hashlib.sha256(token.strip()).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        return any(matches) and scheme.lower() == b"bearer" and bool(token.strip())
+        digests = [hashlib.sha256(key).digest() for key in offered if key]
+        matches = [hmac.compare_digest(digest, known) for digest in digests for known in self._digests]
+        return any(matches)
+
+
+def _unauthorized(path: str) -> Response:
+    challenge = {"WWW-Authenticate": "Bearer"}
+    if is_anthropic(path):
+        return HttpError(401, "the API key is missing or wrong", headers=challenge).response(path)
+    return JsonResponse({"error": "Unauthorized"}, 401, challenge)

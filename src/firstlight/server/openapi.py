@@ -5,7 +5,14 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
-from firstlight.server.errors import Json
+from firstlight.server.dialects.schemas import (
+    AnthropicError,
+    AnthropicMessage,
+    DeletedResponse,
+    InputTokens,
+    ModelResponse,
+)
+from firstlight.server.errors import Json, is_anthropic
 from firstlight.version import __version__
 
 
@@ -103,10 +110,32 @@ _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
 _POSTS: dict[str, tuple[str, Any, Json]] = {
     "/v1/completions": ("Continue a prompt.", Completion, {"prompt": "Once upon a", "max_tokens": 16}),
     "/v1/chat/completions": ("Reply to a conversation.", ChatCompletion, _CHAT),
+    "/v1/responses": (
+        "Reply to a conversation, in OpenAI's Responses protocol.",
+        ModelResponse,
+        {"input": "Hello", "max_output_tokens": 1},
+    ),
+    "/v1/responses/input_tokens": ("Count the tokens of a prompt.", InputTokens, {"input": "Hello"}),
+    "/v1/messages": (
+        "Reply to a conversation, in Anthropic's Messages protocol.",
+        AnthropicMessage,
+        _CHAT | {"max_tokens": 1},
+    ),
+    "/v1/messages/count_tokens": ("Count the tokens of a prompt.", InputTokens, {"messages": _CHAT["messages"]}),
     "/tokenize": ("Text or messages to token ids.", Tokens, {"prompt": "Once upon a"}),
     "/detokenize": ("Token ids to text.", Detokenized, {"tokens": [100, 200]}),
     "/v1/audio/transcriptions": ("Write down what is said in a recording.", Transcript, {"response_format": "json"}),
     "/v1/audio/translations": ("Write it down in English.", Transcript, {"response_format": "json"}),
+}
+_STORED = (
+    ("/v1/responses/{response_id}", "get", "A stored response, or one that runs in the background.", ModelResponse),
+    ("/v1/responses/{response_id}", "delete", "Forget a response.", DeletedResponse),
+    ("/v1/responses/{response_id}/cancel", "post", "Stop a response that runs in the background.", ModelResponse),
+)
+_RESPONSE_ID = {"name": "response_id", "in": "path", "required": True, "schema": {"type": "string"}}
+_KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 _GETS = {
     "/health": ("200 while requests are taken; 503 with the cause otherwise.", None),
@@ -119,12 +148,19 @@ _GETS = {
 
 
 def document(requests: Mapping[str, type], *, root_path: str | None, guarded: bool) -> Json:
-    types = [Error, *requests.values(), *(_POSTS[path][1] for path in requests)]
+    types = [
+        Error,
+        AnthropicError,
+        ModelResponse,
+        DeletedResponse,
+        *requests.values(),
+        *(_POSTS[path][1] for path in requests),
+    ]
     references, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(types, references, strict=True))
 
-    def operation(summary: str, content: Json) -> Json:
-        error = {"description": "An error.", "content": {"application/json": {"schema": schemas[Error]}}}
+    def operation(summary: str, content: Json, failure: type = Error) -> Json:
+        error = {"description": "An error.", "content": {"application/json": {"schema": schemas[failure]}}}
         return {
             "summary": summary,
             "responses": {"200": {"description": "Success.", "content": content}, "default": error},
@@ -135,17 +171,21 @@ def document(requests: Mapping[str, type], *, root_path: str | None, guarded: bo
         summary, reply, example = _POSTS[path]
         replies: Json = {"application/json": {"schema": schemas[reply]}}
         body: Json = {"application/json": {"schema": schemas[request], "example": example}}
-        if path.startswith("/v1"):
+        if path.startswith("/v1") and reply is not InputTokens:
             replies["text/event-stream"] = {}
         if reply is Transcript:
             replies |= {"text/plain": {}, "text/vtt": {}}
             body = {"multipart/form-data": {"schema": {"allOf": [schemas[request], _FILE]}, "example": example}}
-        paths[path] = {"post": operation(summary, replies) | {"requestBody": {"required": True, "content": body}}}
+        post = operation(summary, replies, AnthropicError if is_anthropic(path) else Error)
+        paths[path] = {"post": post | {"requestBody": {"required": True, "content": body}}}
+    for path, method, summary, reply in _STORED if "/v1/responses" in requests else ():
+        stored = operation(summary, {"application/json": {"schema": schemas[reply]}})
+        paths.setdefault(path, {})[method] = stored | {"parameters": [_RESPONSE_ID]}
     return {
         "openapi": "3.1.0",
         "info": {"title": "firstlight", "version": __version__},
         "servers": [{"url": root_path or "/"}],
         "paths": paths,
-        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{"key": []}] if guarded else [],
+        "components": {"schemas": components, "securitySchemes": _KEYS},
+        "security": [{name: []} for name in _KEYS] if guarded else [],
     }

@@ -18,6 +18,12 @@ from firstlight.server.body import Bodies
 from firstlight.server.chat import ChatReply
 from firstlight.server.completions import CompletionReply, CompletionRequest
 from firstlight.server.development import development_routes
+from firstlight.server.dialects.messages import MessagesReply, count_message_tokens
+from firstlight.server.dialects.messages_request import CountRequest, MessagesRequest
+from firstlight.server.dialects.request import Dialect
+from firstlight.server.dialects.responses import ResponsesReply, count_input_tokens
+from firstlight.server.dialects.responses_request import ResponsesRequest
+from firstlight.server.dialects.responses_routes import stored_response_routes
 from firstlight.server.errors import JsonResponse
 from firstlight.server.service import Service
 from firstlight.server.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
@@ -28,6 +34,10 @@ VLLM_VERSION = "0.32.0"  # the release whose interfaces are followed; clients ch
 _POSTS: dict[str, tuple[type[requests.Request], Callable[..., ASGIApp]]] = {
     "/v1/completions": (CompletionRequest, CompletionReply),
     "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/responses": (ResponsesRequest, ResponsesReply),
+    "/v1/responses/input_tokens": (ResponsesRequest, count_input_tokens),
+    "/v1/messages": (MessagesRequest, MessagesReply),
+    "/v1/messages/count_tokens": (CountRequest, count_message_tokens),
     "/tokenize": (TokenizeRequest, tokenize),
     "/detokenize": (DetokenizeRequest, detokenize),
 }
@@ -74,13 +84,15 @@ class _Routes:
 
     async def post(self, http: Request) -> ASGIApp:
         service, (shape, answer) = self._service, _POSTS[http.scope["path"]]
-        if issubclass(shape, requests.GenerationRequest):
+        if issubclass(shape, requests.GenerationRequest | Dialect):
             service.check_room()  # before any work is spent on it
 
         def prepare(body: bytes) -> ASGIApp | requests.Request:
             """A request with media comes back unanswered, for other threads to go on with."""
             request = self._bodies.decode(body, shape)
             service.check_model(request.model)
+            if isinstance(request, Dialect):
+                request = request.translate(service)
             if isinstance(request, requests.GenerationRequest):
                 request.take_headers(http.headers)
                 request.check()
@@ -102,6 +114,7 @@ def routes_for(service: Service) -> list[Route]:
     return [
         *(Route(path, handlers.post, methods=["POST"]) for path in _POSTS),
         *(Route(path, handlers.audio.post, methods=["POST"]) for path in TASKS),
+        *stored_response_routes(service.responses),
         *development_routes(service),
         Route("/version", handlers.version),
         Route("/load", handlers.load),

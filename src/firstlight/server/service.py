@@ -15,6 +15,7 @@ from firstlight.frontend.generation import Generation, Handling
 from firstlight.frontend.prompts import Prompt
 from firstlight.log import quote
 from firstlight.sampling_params import SamplingParams
+from firstlight.server.dialects.responses_store import ResponseStore
 from firstlight.server.errors import RETRY, HttpError
 from firstlight.server.media_work import MediaWork
 from firstlight.server.metrics import Metrics
@@ -34,6 +35,7 @@ class Service:
         self.names = options.served_model_name or [frontend.info.options.model]
         self.metrics = Metrics(frontend, self.names[0], enabled=not options.disable_log_stats)
         self.media_work = MediaWork()
+        self.responses = ResponseStore(options.responses_store_bytes if options.enable_responses_api_store else 0)
         self.started = int(time.time())
         self.num_requests = 0
         self._num_sequences = 0
