@@ -305,6 +305,24 @@ struct AttendFully {
   Rows out;
 };
 
+// For these two, the rows are whole texts, each from position 0.
+struct AttendWithinTexts {
+  Rows qkv;                  // query heads, key heads, value heads
+  const int32_t* positions;  // [rows]
+  Rows out;
+  int64_t heads;
+  int64_t head_dim;
+};
+
+enum PoolingMode : int64_t { kFirstRow, kMeanOfRows, kMaxOfRows };
+
+struct PoolTexts {
+  Rows x;                    // each text's last row is overwritten with its result
+  const int32_t* positions;  // [rows]
+  int64_t width;
+  PoolingMode mode;
+};
+
 enum Op : int64_t {
   kPack,
   kPackCodes,
@@ -328,6 +346,8 @@ enum Op : int64_t {
   kDepthwise,
   kWriteContext,
   kAttendFully,
+  kAttendWithinTexts,
+  kPoolTexts,
   kRoundWeights,
 };
 

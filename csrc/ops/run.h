@@ -11,6 +11,7 @@
 #include "ops/moe.h"
 #include "ops/rounding.h"
 #include "ops/sampling.h"
+#include "ops/texts.h"
 
 namespace firstlight {
 namespace {
@@ -47,6 +48,8 @@ inline void run(Context& context, const Call& call, int64_t rows) {
     case kDepthwise: return depthwise(context, *static_cast<const Depthwise*>(args), rows);
     case kWriteContext: return write_context(context, *static_cast<const WriteContext*>(args), rows);
     case kAttendFully: return attend_fully(context, *static_cast<const AttendFully*>(args), rows);
+    case kAttendWithinTexts: return attend_within_texts(context, *static_cast<const AttendWithinTexts*>(args), rows);
+    case kPoolTexts: return pool_texts(context, *static_cast<const PoolTexts*>(args), rows);
   }
 }
 

@@ -126,6 +126,27 @@ class SamplingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolingOptions(Options):
+    """Embeddings, classification and scoring."""
+
+    runner: str = option(
+        "auto", OneOf("auto", "generate", "pooling"), "`pooling` embeds or classifies. `auto` follows the checkpoint."
+    )
+    convert: str = option(
+        "auto", OneOf("auto", "none", "embed", "classify"), "`embed` drops a model's head, and pools its final states."
+    )
+    task: str = option(
+        "auto",
+        OneOf("auto", "generate", "embed", "classify", embedding="embed", score="classify"),
+        "The older spelling of `--runner` and `--convert`.",
+    )
+    pooler_config: dict[str, Any] | None = option(
+        None, _OBJECT, "`pooling_type`, `use_activation`, `dimensions`, `logit_mean`, `logit_sigma`, `task`."
+    )
+    override_pooler_config: dict[str, Any] | None = option(None, _OBJECT, "The older name of `--pooler-config`.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ChatOptions(Options):
     """Chat templates and reasoning."""
 
@@ -303,6 +324,7 @@ class EngineOptions(
     CacheOptions,
     MediaOptions,
     ChatOptions,
+    PoolingOptions,
     SamplingOptions,
     ModelOptions,
 ):

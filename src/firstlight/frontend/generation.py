@@ -32,12 +32,14 @@ class Output:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     error: FirstlightError | None = None
+    pooled: bytes = b""  # as in `Update`
     pieces: list["Output"] = field(default_factory=list, compare=False)  # what a step added, token by token
 
     def extend(self, delta: "Output") -> None:
         self.text += delta.text
         self.token_ids += delta.token_ids
         self.scores += delta.scores
+        self.pooled += delta.pooled
         self.finish_reason, self.stop_reason, self.error = delta.finish_reason, delta.stop_reason, delta.error
 
 
@@ -93,6 +95,8 @@ class Choice:
                 self.generation.prompt_scores = update.prompt_scores
                 self.generation.num_cached_tokens = update.num_cached_tokens
         delta = Output()
+        if update.pooled:
+            self.output.extend(delta := Output(finish_reason=update.finish_reason, pooled=update.pooled))
         if update.error is not None:
             delta.finish_reason = "error"
             delta.error = ValidationError(update.error) if update.refused else EngineError(update.error)

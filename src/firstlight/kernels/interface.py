@@ -146,6 +146,13 @@ class Context:
     head_dim: int
 
 
+class Texts(NamedTuple):
+    """Rows that are whole texts, end to end."""
+
+    positions: Tensor  # [rows], int32: from 0 in each
+    sequences: Sequences | None = None  # only the CPU's rungs do without
+
+
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
@@ -285,6 +292,14 @@ class Kernels(ABC):
     @abstractmethod
     def attend_fully(self, q: Tensor, context: Context) -> Tensor:
         """Each row of q, which is [rows, heads * head_dim], sees all the context. The scale is head_dim ** -0.5."""
+
+    @abstractmethod
+    def attend_within_texts(self, qkv: Tensor, texts: Texts, heads: int) -> Tensor:
+        """As `attend_fully`, where each row's context is its own text. `qkv` is [rows, 3 * heads * head_dim]."""
+
+    @abstractmethod
+    def pool_texts(self, x: Tensor, texts: Texts, mode: Literal["first", "mean", "max"]) -> None:
+        """Overwrites each text's last row with its first, or with the mean or the maximum of its rows."""
 
     @abstractmethod
     def rotation(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:

@@ -15,7 +15,6 @@ from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.spec import (
     AttentionSpec,
     DeltaNetSpec,
-    EncoderSpec,
     LatentAttentionSpec,
     LightningSpec,
     MixerSpec,
@@ -38,6 +37,7 @@ from firstlight.kernels.interface import (
     Routing,
     Sequences,
     StateCache,
+    Texts,
 )
 from firstlight.kernels.reference import TorchKernels
 
@@ -113,6 +113,8 @@ class _Trial:
         yield from self._row_operations()
         for mixer in dict.fromkeys(_cut_down(layer.mixer) for layer in layers):
             match mixer:
+                case AttentionSpec() if self._config.spec.is_bidirectional:
+                    yield from self._texts(mixer.head_dim)
                 case AttentionSpec():
                     yield from self._attention(mixer)
                 case LatentAttentionSpec():
@@ -130,7 +132,7 @@ class _Trial:
         yield from self._sampling()
         yield from self._tall_product()
         if encoder := self._config.spec.encoder:
-            yield from self._encoder_rows(encoder)
+            yield from self._encoder_rows(encoder.width)
             if encoder.head_dim:
                 yield from self._full_attention(encoder.head_dim)
 
@@ -148,9 +150,9 @@ class _Trial:
         x, bias = self._random(_TALL, matrix.inputs), self._random(matrix.outputs)
         yield "matrix multiply", self._kernels.linear(x, matrix, bias)
 
-    def _encoder_rows(self, encoder: EncoderSpec) -> Results:
-        x, other, taps = self._random(3, 4, encoder.width)
-        weight, bias = self._random(2, encoder.width)
+    def _encoder_rows(self, width: int) -> Results:
+        x, other, taps = self._random(3, 4, width)
+        weight, bias = self._random(2, width)
         yield "layer norm", self._kernels.layer_norm(x, other, weight, bias, 1e-6)
         yield "depthwise convolution", self._kernels.depthwise_convolution(x, taps[:3], bias)
         yield from (("GELU", self._kernels.gelu(x.clone(), exact=exact)) for exact in (False, True))
@@ -167,6 +169,15 @@ class _Trial:
             self._kernels.write_context(context, 0, k, v)
             for rows in (1, 11):
                 yield "full attention", self._kernels.attend_fully(self._random(rows, 2 * head_dim), context)
+
+    def _texts(self, head_dim: int) -> Results:
+        yield from self._encoder_rows(self._hidden)
+        texts = Texts(self._ints(*(position for length in (5, _CONTEXT, 1) for position in range(length))))
+        qkv = self._random(len(texts.positions), 3 * 2 * head_dim)
+        yield "attention within texts", self._kernels.attend_within_texts(qkv, texts, 2)
+        for mode in ("first", "mean", "max"):
+            self._kernels.pool_texts(x := qkv.clone(), texts, mode)
+            yield "pooling", x
 
     def _row_operations(self) -> Results:
         x, other = self._random(2, 3, self._hidden)

@@ -21,7 +21,7 @@ from firstlight.plan import Scores, TokenScore
 from firstlight.readers import Integer, Maybe, Text
 from firstlight.sampling_params import read_field
 from firstlight.server.errors import HttpError, Json, JsonResponse
-from firstlight.server.requests import GenerationRequest
+from firstlight.server.requests import GenerationRequest, QueuedRequest
 from firstlight.server.running import Run
 from firstlight.server.service import Service
 
@@ -37,12 +37,12 @@ def finite(logprob: float) -> float:
     return -9999.0 if math.isnan(logprob) else max(logprob, -9999.0)
 
 
-class Reply(ABC):
-    """An ASGI response."""
+class WholeReply(ABC):
+    """An ASGI response, sent when all its jobs have ended."""
 
     id_prefix: ClassVar[str]
 
-    def __init__(self, service: Service, request: GenerationRequest, generations: list[Generation]) -> None:
+    def __init__(self, service: Service, request: QueuedRequest, generations: list[Generation]) -> None:
         self.service = service
         self.generations = generations
         self.choices = [choice for generation in generations for choice in generation.choices]
@@ -51,47 +51,17 @@ class Reply(ABC):
         self.model = service.names[0]
         self.num_prompt_tokens = sum(len(generation.prompt.token_ids) for generation in generations)
         self.num_output_tokens = 0  # of a stream: those sent so far
-        self._request = request
-        self._interval = read_field("stream_interval", Maybe(Integer(1)), request.stream_interval)
 
     @abstractmethod
     def whole(self) -> Json:
         """The body, once every choice has finished. It is made on a thread."""
 
-    @abstractmethod
-    def events(self, choice: Choice, delta: Output) -> Iterator[bytes]:
-        """What a stream sends for an addition."""
-
-    @abstractmethod
-    def closing(self, error: HttpError | None) -> bytes:
-        """What ends a stream."""
-
-    def opening(self) -> bytes:
-        """What a stream sends before its first token."""
-        return b""
-
-    def waiting(self) -> bytes:
-        """What a stream sends after a long silence."""
-        return b": waiting\n\n"
-
     def visible(self, output: Output) -> Output:
         return output
 
-    def token_name(self, token_id: int) -> str:
-        tokenizer = self.service.frontend.tokenizer
-        if tokenizer is None or self._request.return_tokens_as_token_ids:
-            return f"token_id:{token_id}"
-        return tokenizer.token_text(token_id)
-
-    def scored_token(self, scores: Scores, count: int) -> Json:
-        """The sampled token leads the top list, and counts as one of its `count` entries (-1: all)."""
-        distinct = list({score.token_id: score for score in scores}.values())
-        top = distinct if count == -1 else distinct[:count]
-        return self._entry(scores[0]) | {"top_logprobs": [self._entry(score) for score in top]}
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self.admitted(scope) as run:
-            await (self._stream(run, receive, send) if self._request.stream else self._whole(run, scope, receive, send))
+            await self._whole(run, scope, receive, send)
 
     @contextmanager
     def admitted(self, scope: Scope) -> Iterator[Run]:
@@ -116,6 +86,47 @@ class Reply(ABC):
         headers = {"Server-Timing": ", ".join(times)}
         response = await asyncio.to_thread(lambda: JsonResponse(self.whole(), headers=headers))
         await response(scope, receive, send)
+
+
+class Reply(WholeReply):
+    """One that is generated, and so may be streamed."""
+
+    def __init__(self, service: Service, request: GenerationRequest, generations: list[Generation]) -> None:
+        super().__init__(service, request, generations)
+        self._request = request
+        self._interval = read_field("stream_interval", Maybe(Integer(1)), request.stream_interval)
+
+    @abstractmethod
+    def events(self, choice: Choice, delta: Output) -> Iterator[bytes]:
+        """What a stream sends for an addition."""
+
+    @abstractmethod
+    def closing(self, error: HttpError | None) -> bytes:
+        """What ends a stream."""
+
+    def opening(self) -> bytes:
+        """What a stream sends before its first token."""
+        return b""
+
+    def waiting(self) -> bytes:
+        """What a stream sends after a long silence."""
+        return b": waiting\n\n"
+
+    def token_name(self, token_id: int) -> str:
+        tokenizer = self.service.frontend.tokenizer
+        if tokenizer is None or self._request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return tokenizer.token_text(token_id)
+
+    def scored_token(self, scores: Scores, count: int) -> Json:
+        """The sampled token leads the top list, and counts as one of its `count` entries (-1: all)."""
+        distinct = list({score.token_id: score for score in scores}.values())
+        top = distinct if count == -1 else distinct[:count]
+        return self._entry(scores[0]) | {"top_logprobs": [self._entry(score) for score in top]}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self.admitted(scope) as run:
+            await (self._stream(run, receive, send) if self._request.stream else self._whole(run, scope, receive, send))
 
     async def _stream(self, run: Run, receive: Receive, send: Send) -> None:
         options = self.service.options

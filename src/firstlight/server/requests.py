@@ -26,6 +26,31 @@ class Request(msgspec.Struct, kw_only=True):
                 raise ValidationError(f"`{name}` is not supported yet", param=name)
 
 
+class QueuedRequest(Request, kw_only=True):
+    """One that gives the engine work."""
+
+    request_id: str | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+    user: Any = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
+    def take_headers(self, headers: Mapping[str, str]) -> None:
+        self.request_id = headers.get("x-request-id") or self.request_id
+        if text := headers.get("x-vllm-priority"):
+            try:
+                self.priority = int(text)
+            except ValueError:
+                raise ValidationError(
+                    f"X-Vllm-Priority must be an integer, not {quote(text)}", param="priority"
+                ) from None
+
+    def check(self) -> None:
+        """Refuses what can be refused from the fields alone."""
+
+
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -52,7 +77,7 @@ class ResponseFormat(msgspec.Struct):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class SamplingFields(Request, kw_only=True):
+class SamplingFields(QueuedRequest, kw_only=True):
     """The fields that `SamplingParams` takes under the same name. Null means not given."""
 
     n: int | None = None
@@ -86,15 +111,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     stream_interval: int | None = None
     echo: bool | None = None
-    add_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-    priority: int | None = None
-    request_id: str | None = None
-    cache_salt: str | None = None
-    user: Any = None
     use_beam_search: bool | None = None
     length_penalty: float | None = None
     vllm_xargs: Json | None = None
@@ -112,16 +130,6 @@ class GenerationRequest(SamplingFields, kw_only=True):
     logits_processors: Any = None
     kv_transfer_params: Any = None
 
-    def take_headers(self, headers: Mapping[str, str]) -> None:
-        self.request_id = headers.get("x-request-id") or self.request_id
-        if text := headers.get("x-vllm-priority"):
-            try:
-                self.priority = int(text)
-            except ValueError:
-                raise ValidationError(
-                    f"X-Vllm-Priority must be an integer, not {quote(text)}", param="priority"
-                ) from None
-
     def check(self) -> None:
         self.refuse("logits_processors", "kv_transfer_params")
         if self.best_of and self.best_of > (self.n or 1):
@@ -133,7 +141,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
 
     def sampling_params(self, defaults: Json, **derived: Any) -> SamplingParams:
         """`derived` are fields that the protocol spells its own way."""
-        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__ if name != "model"} | derived
+        names = SamplingFields.__struct_fields__[len(QueuedRequest.__struct_fields__) :]
+        fields = {name: getattr(self, name) for name in names} | derived
         fields["extra_args"] = self.vllm_xargs
         if self.use_beam_search:  # nothing is drawn, so no setting of the draw counts
             defaults, fields["temperature"] = {"max_tokens": defaults.get("max_tokens")}, None

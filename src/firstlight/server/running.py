@@ -70,7 +70,7 @@ class Run:
 
     def _record(self, choice: Choice, delta: Output, now: float) -> Addition:
         metrics = self._service.metrics
-        if delta.token_ids:
+        if delta.token_ids or delta.pooled:
             if choice not in self._first_at:
                 self._first_at[choice] = now
                 metrics.first_output(choice, now - self._arrived_at)

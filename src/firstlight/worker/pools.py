@@ -61,4 +61,4 @@ class Pools:
         for index, layer in enumerate(self._state_layers):
             caches[layer] = StateCache(self._states[:, index], positions, slots, sequences)
         rope_positions = None if inputs.rope_positions is None else inputs.rope_positions[:, :rows]
-        return Step(positions, caches, rope_positions, encodings)
+        return Step(positions, caches, rope_positions, encodings, sequences)

@@ -147,4 +147,5 @@ class Runner:
         return self._model.forward(x, step)
 
     def _run_head(self, rows: int) -> Tensor:
-        return self._model.logits(self._selected[:rows])
+        head = self._model.pooled if self._model.spec.pooling else self._model.logits
+        return head(self._selected[:rows])

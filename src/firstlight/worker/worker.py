@@ -16,6 +16,7 @@ from firstlight.parallel.group import Group
 from firstlight.plan import Effort, Job, Plan, Update
 from firstlight.worker.burst import Bursts
 from firstlight.worker.constraint import Constraint
+from firstlight.worker.pooler import Pooled
 from firstlight.worker.runner import Drawing, Runner, Scoring
 from firstlight.worker.sampler import Drawn, Sampler
 from firstlight.worker.sampling_state import SamplingState
@@ -27,6 +28,7 @@ class Worker:
     def __init__(self, config: EngineConfig, kernels: Kernels, group: Group) -> None:
         self._group, self._device = group, kernels.device
         self._runner = Runner(config, kernels, group)
+        self._pools = config.spec.pooling is not None
         self._sampler = Sampler(config, kernels)
         self.bursts = Bursts(config, kernels, self._runner, self._sampler, self.execute)
         self._burst_tokens = config.num_scheduler_steps
@@ -34,6 +36,7 @@ class Worker:
         # Of the plan that has been sampled, and not yet collected:
         self._scored: list[tuple[SamplingState, PendingScores]] = []
         self._drawn: list[Drawn] = []
+        self._pooled: list[Pooled] = []
         self._fence: Fence | None = None
 
     def add(self, job: Job, constraint: Constraint | None) -> None:
@@ -71,6 +74,8 @@ class Worker:
                 case Scoring(job_id, positions):
                     state = self._states[job_id]
                     self._scored.append((state, self._sampler.score_prompt(logits, state, positions)))
+                case Drawing(job_ids) if self._pools:
+                    self._pooled.append(Pooled(logits, [self._states.get(each) for each in job_ids]))
                 case Drawing(job_ids):
                     self._drawn.append(self._sampler.sample(logits, [self._states.get(each) for each in job_ids]))
         self._fence = Fence(self._device)
@@ -82,5 +87,6 @@ class Worker:
         for state, scores in self._scored:
             state.prompt_scores += scores.read()
         updates = [update for each in self._drawn for update in each.accept()]
-        self._scored, self._drawn, self._fence = [], [], None
+        updates += [update for each in self._pooled for update in each.accept()]
+        self._scored, self._drawn, self._pooled, self._fence = [], [], [], None
         return updates

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from firstlight.kernels.cpu import library as c
 from firstlight.kernels.cpu.binding import Binding, context_shape
-from firstlight.kernels.interface import Context, Kernels, Norm
+from firstlight.kernels.interface import Context, Kernels, Norm, Texts
 
 
 class NativeEncoderKernels(Kernels):
@@ -58,3 +58,15 @@ class NativeEncoderKernels(Kernels):
         out = bind.new_output(rows, width)
         self._call(c.AttendFully(bind.context(context), bind.rows(q, rows, width), bind.rows(out, rows, width)), rows)
         return out
+
+    def attend_within_texts(self, qkv: Tensor, texts: Texts, heads: int) -> Tensor:
+        bind, rows, dim = self._bind, len(qkv), qkv.shape[1] // (3 * heads)
+        out = bind.new_output(rows, heads * dim)
+        inputs = bind.rows(qkv, rows, 3 * heads * dim), bind.address(texts.positions, rows, dtype=torch.int32)
+        self._call(c.AttendWithinTexts(*inputs, bind.rows(out, rows, heads * dim), heads, dim), rows)
+        return out
+
+    def pool_texts(self, x: Tensor, texts: Texts, mode: str) -> None:
+        bind, (rows, width) = self._bind, x.shape
+        inputs = bind.rows(x, rows, width), bind.address(texts.positions, rows, dtype=torch.int32)
+        self._call(c.PoolTexts(*inputs, width, ("first", "mean", "max").index(mode)), rows)

@@ -99,6 +99,8 @@ Gelu = _struct("Gelu", x=Rows, width=_int, exact=_int)
 Depthwise = _struct("Depthwise", x=Rows, weight=_ptr, bias=_ptr, out=Rows, width=_int, size=_int)
 WriteContext = _struct("WriteContext", context=FullContext, k=Rows, v=Rows, first=_int)
 AttendFully = _struct("AttendFully", context=FullContext, q=Rows, out=Rows)
+AttendWithinTexts = _struct("AttendWithinTexts", qkv=Rows, positions=_ptr, out=Rows, heads=_int, head_dim=_int)
+PoolTexts = _struct("PoolTexts", x=Rows, positions=_ptr, width=_int, mode=_int)
 Call = _struct("Call", op=_int, args=_ptr)
 
 _OPS = (
@@ -124,6 +126,8 @@ _OPS = (
     Depthwise,
     WriteContext,
     AttendFully,
+    AttendWithinTexts,
+    PoolTexts,
     RoundWeights,
 )
 

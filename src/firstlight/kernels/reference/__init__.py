@@ -32,6 +32,8 @@ class TorchKernels(Kernels):
     depthwise_convolution = staticmethod(encoders.depthwise_convolution)
     write_context = staticmethod(encoders.write_context)
     attend_fully = staticmethod(encoders.attend_fully)
+    attend_within_texts = staticmethod(encoders.attend_within_texts)
+    pool_texts = staticmethod(encoders.pool_texts)
     rotation = staticmethod(rows.rotation)
     rotation_on_axes = staticmethod(rows.rotation_on_axes)
     rotate = staticmethod(encoders.rotate)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from firstlight.kernels.interface import Context
+from firstlight.kernels.interface import Context, Sequences, Texts
 from firstlight.kernels.reference import rows
 
 # Not cuDNN, which builds a kernel for each new length.
@@ -47,3 +47,20 @@ def attend_fully(q: Tensor, context: Context) -> Tensor:
     with sdpa_kernel(PREBUILT_ATTENTION):
         attended = functional.scaled_dot_product_attention(queries[None], *held[:, None])
     return attended[0].transpose(0, 1).flatten(1).float()
+
+
+def attend_within_texts(qkv: Tensor, texts: Texts, heads: int) -> Tensor:
+    """One text at a time. Under a mask, a NaN in one would reach the others."""
+    parts = qkv.unflatten(1, (3, heads, -1)).permute(1, 2, 0, 3)[:, None]
+    with sdpa_kernel(PREBUILT_ATTENTION):
+        attended = [functional.scaled_dot_product_attention(*text) for text in parts.split(_lengths(texts), dim=3)]
+    return torch.cat([text[0].transpose(0, 1) for text in attended]).flatten(1)
+
+
+def pool_texts(x: Tensor, texts: Texts, mode: str) -> None:
+    for text in x.split(_lengths(texts)):
+        text[-1].copy_(text[0] if mode == "first" else text.mean(0) if mode == "mean" else text.amax(0))
+
+
+def _lengths(texts: Texts) -> list[int]:
+    return list((texts.sequences or Sequences.find((texts.positions == 0).cumsum(0), texts.positions)).lengths)
