@@ -7,16 +7,24 @@ from firstlight.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from firstlight.config.families.registry import ModelRegistry
-    from firstlight.inputs import TextPrompt, TokensPrompt
+    from firstlight.engine.async_llm_engine import AsyncLLMEngine
+    from firstlight.inputs import PromptType, TextPrompt, TokensPrompt
     from firstlight.llm import LLM
+    from firstlight.offline.arguments import AsyncEngineArgs, EngineArgs
+    from firstlight.offline.llm_engine import LLMEngine
     from firstlight.outputs import CompletionOutput, Logprob, RequestOutput
     from firstlight.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
     "Logprob",
     "ModelRegistry",
+    "PromptType",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",
@@ -26,6 +34,11 @@ __all__ = [
 # Imported on first use, so that `--help` and the engine process pay only for what they need.
 _HOMES = {
     "LLM": "llm",
+    "AsyncEngineArgs": "offline.arguments",
+    "EngineArgs": "offline.arguments",
+    "AsyncLLMEngine": "engine.async_llm_engine",
+    "LLMEngine": "offline.llm_engine",
+    "PromptType": "inputs",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
     "ModelRegistry": "config.families.registry",

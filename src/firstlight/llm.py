@@ -1,64 +1,52 @@
 """Offline inference from Python."""
 
-import itertools
-import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, Self
 
 from tqdm.auto import tqdm
 
-from firstlight.config.catalogue import for_llm
-from firstlight.diagnose.report import Report
-from firstlight.engine.replicas import open_engine
-from firstlight.exceptions import FirstlightError, ValidationError
+from firstlight.exceptions import EngineError, FirstlightError, ValidationError
 from firstlight.frontend.chat_template import Chat
-from firstlight.frontend.frontend import Frontend
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
-from firstlight.frontend.logprobs import as_logprobs
 from firstlight.frontend.media.parts import MediaRequest
-from firstlight.frontend.model_info import ModelInfo
 from firstlight.frontend.prompts import Prompt, Tokenization
 from firstlight.inputs import PromptType
-from firstlight.log import quote, show_logs
-from firstlight.outputs import CompletionOutput, RequestOutput
-from firstlight.readers import OneOf
-from firstlight.sampling_params import SamplingParams, read_field
+from firstlight.log import quote
+from firstlight.offline.arguments import EngineArgs, options_of
+from firstlight.offline.beams import as_beams, as_sampling_params
+from firstlight.offline.llm_engine import LLMEngine
+from firstlight.offline.session import Blocking, Session, tokenization
+from firstlight.offline.streams import Stream
+from firstlight.outputs import BeamSearchOutput, RequestOutput
+from firstlight.readers import Integer, Maybe, OneOf
+from firstlight.sampling_params import BeamSearchParams, SamplingParams, read_field
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Any]
-_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 
 
-class LLM:
+class LLM(Blocking):
     """A model, running in child processes. Any engine option in docs/options.md is a keyword.
 
     They end, and their memory returns, when the object is closed or dropped.
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        show_logs()
-        self._request_ids = itertools.count()
-        self._report = Report()
-        self._report.options = {"model": model, **options}
-        checked = for_llm(self._report.options)
-        self._report.aim_at(checked.report_file)
-        engine = open_engine(checked)
-        self._close = weakref.finalize(self, engine.close)
-        self._report.startup = engine.startup
-        try:
-            self._frontend = Frontend(ModelInfo(checked), engine)
-            self._frontend.announce()
-        except BaseException as error:
-            self.close()
-            if isinstance(error, FirstlightError):
-                self._report.save(error)
-            raise
+        super().__init__(Session({"model": model, **options}))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**options_of(engine_args))
+
+    @cached_property
+    def llm_engine(self) -> LLMEngine:
+        return LLMEngine(self._session)
 
     def generate(
         self,
@@ -77,11 +65,9 @@ class LLM:
         If a prompt is refused, none is run. With `raise_errors=False` the rest are, and its output has `error`.
         """
         _refuse_unsupported(lora_request=lora_request)
-        many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        given: Sequence[object] = [many] if many and isinstance(many[0], Integral) else many
         read = partial(self._frontend.prompts.read, mm_processor_kwargs=mm_processor_kwargs)
-        readers = [partial(read, prompt) for prompt in given]
-        how = _tokenization(tokenization_kwargs, add_special_tokens=True)
+        readers = [partial(read, prompt) for prompt in _as_prompts(prompts)]
+        how = tokenization(tokenization_kwargs, add_special_tokens=True)
         return self._run(self._prepare(readers, how, sampling_params, priority), use_tqdm, raise_errors)
 
     def chat(
@@ -118,25 +104,34 @@ class LLM:
         nested = isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if nested else [messages]
         readers = [partial(self._frontend.prompts.read_chat, as_chat(each)) for each in conversations]
-        how = _tokenization(tokenization_kwargs, add_special_tokens=False)
+        how = tokenization(tokenization_kwargs, add_special_tokens=False)
         return self._run(self._prepare(readers, how, sampling_params, priority), use_tqdm, raise_errors)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: None = None,
+        use_tqdm: Progress = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """For each prompt, the best `beam_width` sequences found. `concurrency_limit` prompts are searched at once."""
+        _refuse_unsupported(lora_request=lora_request)
+        readers = [partial(self._frontend.prompts.read, prompt) for prompt in _as_prompts(prompts)]
+        how, sampling = tokenization(None, add_special_tokens=True), as_sampling_params(params, self._frontend)
+        limit = read_field("concurrency_limit", Maybe(Integer(1)), concurrency_limit)
+        limit = limit or max(1, self._frontend.config.max_num_seqs // params.beam_width)
+        prepare = partial(self._frontend.prepare_beams, length_penalty=params.length_penalty)
+        prepared = list(self._prepare(readers, how, sampling, None, prepare=prepare))
+        prepared.sort(key=lambda item: not isinstance(item, FirstlightError))  # a refusal is raised before any run
+        results = []
+        for start in range(0, len(prepared), limit):
+            results += self._run(prepared[start : start + limit], use_tqdm, raise_errors=True)
+        return [as_beams(result, params, self._frontend.tokenizer) for result in results]
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What is used when a call passes none: the model's own defaults, where it has any."""
         return SamplingParams(**self._frontend.info.defaults.sampling)
-
-    def get_tokenizer(self) -> Any:
-        """The model's tokenizer as a transformers object. It needs transformers to be installed."""
-        return self._frontend.prompts.require_tokenizer("get_tokenizer").for_transformers()
-
-    def close(self) -> None:
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _prepare(
         self,
@@ -144,7 +139,10 @@ class LLM:
         how: Callable[..., Tokenization],
         params: Params,
         priorities: Sequence[int] | None,
+        *,
+        prepare: Callable[[Prompt, SamplingParams, Handling], Generation] | None = None,
     ) -> Iterator[Generation | FirstlightError]:
+        prepare = prepare or self._frontend.prepare
         all_params = _one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, len(readers)
         )
@@ -153,7 +151,7 @@ class LLM:
             try:
                 if not isinstance(each, SamplingParams):
                     raise ValidationError(f"`sampling_params` must be SamplingParams, not {quote(each)}")
-                yield self._frontend.prepare(read(how(max_tokens=each.max_tokens)), each.clone(), Handling(priority))
+                yield prepare(read(how(max_tokens=each.max_tokens)), each.clone(), Handling(priority))
             except ValidationError as error:
                 yield _placed(error.with_traceback(None), index, len(readers))
 
@@ -180,6 +178,8 @@ class LLM:
         return [self._request_output(item) for item in items]
 
     def _finished_choices(self, generations: list[Generation], progress: Progress) -> Generator[Choice, None, None]:
+        if self.is_sleeping():
+            raise EngineError("the engine is asleep", hint="call `wake_up()` first")
         finished: SimpleQueue[Choice] = SimpleQueue()
 
         def listen(choice: Choice, delta: Output) -> None:
@@ -203,33 +203,12 @@ class LLM:
     def _request_output(self, generation: Generation | FirstlightError) -> RequestOutput:
         if isinstance(generation, FirstlightError):
             return RequestOutput(str(next(self._request_ids)), None, [], None, [], finished=True, error=generation)
-        tokenizer = self._frontend.tokenizer if generation.params.detokenize else None
-        completions = []
-        for choice in generation.choices:
-            output, scored = choice.output, choice.job.sampling.logprobs is not None
-            completions.append(
-                CompletionOutput(
-                    index=choice.index,
-                    text=output.text,
-                    token_ids=output.token_ids,
-                    cumulative_logprob=sum(scores[0].logprob for scores in output.scores) if scored else None,
-                    logprobs=[as_logprobs(scores, tokenizer) for scores in output.scores] if scored else None,
-                    finish_reason=output.finish_reason,
-                    stop_reason=output.stop_reason,
-                )
-            )
-        prompt_scores = generation.prompt_scores
-        return RequestOutput(
-            request_id=str(next(self._request_ids)),
-            prompt=generation.prompt.text,
-            prompt_token_ids=generation.prompt.token_ids,
-            prompt_logprobs=None
-            if prompt_scores is None
-            else [None, *(as_logprobs(scores, tokenizer) for scores in prompt_scores)],
-            outputs=completions,
-            finished=True,
-            num_cached_tokens=generation.num_cached_tokens,
-        )
+        return Stream(str(next(self._request_ids)), generation, self._frontend.tokenizer).whole()
+
+
+def _as_prompts(prompts: PromptType | Sequence[PromptType]) -> Sequence[object]:
+    many = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    return [many] if many and isinstance(many[0], Integral) else many
 
 
 def _placed(error: FirstlightError, index: int, count: int) -> FirstlightError:
@@ -242,16 +221,6 @@ def _refuse_unsupported(**arguments: object) -> None:
     for name, value in arguments.items():
         if value:
             raise ValidationError(f"`{name}` is not supported yet", param=name)
-
-
-def _tokenization(given: Mapping[str, Any] | None, **defaults: Any) -> Callable[..., Tokenization]:
-    for key in (given or {}).keys() - set(_TOKENIZATION_KEYS):
-        raise ValidationError(
-            f"{quote(key)} in `tokenization_kwargs` is not supported",
-            param="tokenization_kwargs",
-            note=f"it may have {', '.join(_TOKENIZATION_KEYS)}",
-        )
-    return partial(Tokenization, **(defaults | dict(given or {})))
 
 
 def _one_each(name: str, given: object, count: int) -> Sequence[Any]:

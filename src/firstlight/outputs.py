@@ -43,3 +43,19 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     kv_transfer_params: dict[str, Any] | None = None
     error: FirstlightError | None = None  # only under `raise_errors=False`; `outputs` is then empty
+
+
+@dataclass
+class BeamSearchSequence:
+    tokens: list[int]  # the prompt's, then the output's
+    logprobs: list[dict[int, Logprob]]  # of the output
+    cum_logprob: float
+    text: str | None  # of all its tokens
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    lora_request: Any = None
+
+
+@dataclass
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first

@@ -43,6 +43,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # for llguidance; it starts once `thinking` is over
     thinking: Thinking | None = None
     speech: SpeechRules | None = None
+    custom: bytes | None = None  # for logits processors, if there are any: the `SamplingParams`, as MessagePack
 
 
 class Medium(Struct, frozen=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from firstlight.cli.flags import CommandLine, shape_of
+from firstlight.cli.flags import CommandLine
 from firstlight.config.catalogue import KNOWN
 from firstlight.config.declare import Option, flag
 from firstlight.exceptions import OptionError
@@ -53,9 +53,9 @@ class _AnyOption(dict[str, Option]):
 
 
 def _as_in_vllm(name: str, declared: Option) -> Option:
-    if name in _READ_FOR_VLLM.split() or isinstance(shape_of(declared), Boolean):
+    if name in _READ_FOR_VLLM.split() or isinstance(declared.shape, Boolean):
         return declared
-    return replace(declared, reader=ListOf(Anything()) if isinstance(shape_of(declared), ListOf) else Anything())
+    return replace(declared, reader=ListOf(Anything()) if isinstance(declared.shape, ListOf) else Anything())
 
 
 def _groups(arguments: Sequence[str]) -> list[list[str]]:

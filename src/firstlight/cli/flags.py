@@ -9,13 +9,9 @@ from typing import Any
 from firstlight.config.declare import Option, flag, suggest
 from firstlight.exceptions import OptionError
 from firstlight.log import logger, quote
-from firstlight.readers import Boolean, ListOf, Maybe, Reader, parse_json
+from firstlight.readers import Boolean, ListOf, parse_json
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
-
-
-def shape_of(declared: Option) -> Reader:
-    return declared.reader.reader if isinstance(declared.reader, Maybe) else declared.reader
 
 
 class CommandLine:
@@ -29,7 +25,7 @@ class CommandLine:
         for name, declared in known.items():
             if declared.short:
                 self._spellings[declared.short] = name, True
-            if isinstance(shape_of(declared), Boolean):
+            if isinstance(declared.shape, Boolean):
                 self._spellings[flag(f"no_{name}")] = name, False
         while self._left:
             argument = self._left.popleft()
@@ -49,7 +45,7 @@ class CommandLine:
         head, equals, text = re.sub(r"^-O(\d)$", r"-O=\1", argument).partition("=")
         spelling, *keys = head.split(".")
         name, positive = self._resolve(spelling.replace("_", "-"))
-        declared, shape = self._known[name], shape_of(self._known[name])
+        declared, shape = self._known[name], self._known[name].shape
         if isinstance(shape, Boolean) and not keys:
             self._set(name, declared.parse(name, text) == positive if equals else positive)
             return

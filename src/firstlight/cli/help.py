@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING
 from pathlib import Path
 
-from firstlight.cli.flags import shape_of
 from firstlight.config.catalogue import GROUPS
 from firstlight.config.declare import Option, flag
 from firstlight.config.vllm_options import NO_EFFECT, UNSUPPORTED
@@ -80,7 +79,7 @@ def _wrap(text: str, indent: int) -> str:
 
 
 def _usage(name: str, declared: Option) -> str:
-    shape = shape_of(declared)
+    shape = declared.shape
     if isinstance(shape, Boolean):
         return flag(name).replace("--", "--[no-]") if declared.default is not False else flag(name)
     value = f"{{{','.join(shape.choices)}}}" if isinstance(shape, OneOf) else _PLACEHOLDERS.get(type(shape), "TEXT")

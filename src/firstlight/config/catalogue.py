@@ -1,6 +1,6 @@
 """Every option by name, and the way from a set of values to checked options."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from firstlight.config import options, server_options, vllm_options
@@ -35,16 +35,21 @@ KNOWN: dict[str, Option] = (
     | vllm_options.SYNONYMS
 )
 # In vLLM these belong to the engine, so scripts pass them to `LLM`.
-_HARMLESS_OFFLINE = ("disable_log_stats", "served_model_name", "stream_interval")
+_HARMLESS_OFFLINE = ("disable_log_stats", "enable_log_requests", "served_model_name", "stream_interval")
+FOR_LLM = {name: declared for name, declared in KNOWN.items() if name not in _SERVER or name in _HARMLESS_OFFLINE}
+
+
+def check_llm_keywords(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in KNOWN:
+            raise OptionError(f"{quote(name)} is not an option", hint=suggest(name, KNOWN))
+        if name not in FOR_LLM:
+            raise OptionError(f"`{name}` is an option of `firstlight serve`, not of `LLM`")
 
 
 def for_llm(keywords: Mapping[str, Any]) -> EngineOptions:
+    check_llm_keywords(keywords)
     given = {name: value for name, value in keywords.items() if value is not None or name == "model"}
-    for name in keywords:
-        if name not in KNOWN:
-            raise OptionError(f"{quote(name)} is not an option", hint=suggest(name, KNOWN))
-        if name in _SERVER and name not in _HARMLESS_OFFLINE:
-            raise OptionError(f"`{name}` is an option of `firstlight serve`, not of `LLM`")
     values = vllm_options.settle(given, _ENGINE, [name for name in given if name in _SERVER])
     return EngineOptions(**values)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from firstlight.exceptions import OptionError
 from firstlight.log import quote
-from firstlight.readers import Reader
+from firstlight.readers import Maybe, Reader
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class Option:
     secret: bool = False
     bare: bool = False  # the flag alone means True
     repeats: bool = False  # each use of the flag adds to the list
+
+    @property
+    def shape(self) -> Reader:
+        """The reader of a value that is given."""
+        return self.reader.reader if isinstance(self.reader, Maybe) else self.reader
 
     def read(self, name: str, value: object) -> Any:
         return self._convert(f"`{flag(name)}`", self.reader.read, value)

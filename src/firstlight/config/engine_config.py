@@ -44,6 +44,8 @@ class EngineConfig(Struct, frozen=True):
     place: Place = Place()
     num_scheduler_steps: int = 1
     speculation: Speculation | None = None
+    logits_processors: tuple[str, ...] = ()  # as `module:Class`
+    names: tuple[str, str] = ("", "")  # of the model and the tokenizer, as given
 
     @property
     def max_ahead(self) -> int:

@@ -119,6 +119,7 @@ class Model:
             place=Place(options.split, options.split.leader),
             num_scheduler_steps=options.num_scheduler_steps,
             speculation=speculation,
+            names=(options.model, options.tokenizer or options.model),
         )
 
     def _settle_speculation(self, context: int, seat: Seat, on_download: OnDownload | None) -> Speculation | None:

@@ -51,7 +51,7 @@ NO_EFFECT = {
         disable_hybrid_kv_cache_manager skip_mm_profiling enable_dbo enable_eplb use_tqdm_on_load
         enable_chunked_prefill disable_log_requests enable_reasoning calculate_kv_scales
         disable_frontend_multiprocessing disable_mm_preprocessor_cache use_v2_block_manager
-        enable_server_load_tracking""",
+        enable_server_load_tracking enable_sleep_mode""",
     ),
 }
 
@@ -70,7 +70,7 @@ UNSUPPORTED = {
     **_declare(Number(0), "cpu_offload_gb kv_offloading_size", [0]),
     **_declare(
         Boolean(),
-        """enable_lora enable_sleep_mode enable_prompt_embeds
+        """enable_lora enable_prompt_embeds
         enable_tokenizer_info_endpoint enable_ssl_refresh""",
         [False],
     ),
@@ -99,7 +99,6 @@ _CACHE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
 _UNSUPPORTED_VARIABLES = (
     "VLLM_USE_MODELSCOPE",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
-    "VLLM_SERVER_DEV_MODE",
 )
 ADDRESS_VARIABLE = "VLLM_HOST_IP"  # of a node in a Ray cluster
 _OTHER_VARIABLES_HONOURED = (_CACHE_VARIABLE, ADDRESS_VARIABLE, "VLLM_LOGGING_LEVEL", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")

@@ -90,7 +90,9 @@ class BeamSearch:
     def _submit(self, beams: list[_Beam]) -> int:
         sampling = self._job.sampling
         logprobs = min(max(self._num_candidates, sampling.logprobs or 0), self._num_token_ids)
-        sampling = structs.replace(sampling, max_tokens=beams[0].length + 1, temperature=0.0, logprobs=logprobs)
+        sampling = structs.replace(
+            sampling, max_tokens=beams[0].length + 1, temperature=0.0, logprobs=logprobs, custom=None
+        )
         self._round, self._answers = {self._engine.new_id(): beam for beam in beams}, {}
         job = partial(structs.replace, self._job, sampling=sampling)
         jobs = [job(id=job_id, output=beam.token_ids()) for job_id, beam in self._round.items()]

@@ -3,8 +3,9 @@
 import functools
 import random
 from collections.abc import Callable
+from dataclasses import replace
 
-from msgspec import structs
+from msgspec import MsgspecError, msgpack, structs
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.exceptions import ValidationError
@@ -33,6 +34,7 @@ class JobMaker:
         self._vocab_size = config.spec.vocab_size
         self._max_model_len = config.memory.max_model_len
         self._eos_token_ids = frozenset(config.vocabulary.eos_token_ids)
+        self._has_processors = bool(config.logits_processors)
         self._prompts = prompts
         self._grammars = grammars
         self._new_id = new_id
@@ -72,8 +74,6 @@ class JobMaker:
             self._prompts.require_tokenizer("stop")
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             self._prompts.check_token_ids(getattr(params, name) or (), name)
-        if params.extra_args:
-            raise ValidationError("`extra_args` is not supported yet", param="extra_args")
         logprobs = self._logprobs("logprobs", params.logprobs)
         max_tokens = self._max_tokens(params, num_prompt_tokens)
         stop_token_ids = frozenset(params.stop_token_ids or ())
@@ -95,7 +95,22 @@ class JobMaker:
             logprobs=(logprobs or 0) if params.logprob_token_ids else logprobs,
             prompt_logprobs=self._logprobs("prompt_logprobs", params.prompt_logprobs),
             logprob_token_ids=params.logprob_token_ids,
+            custom=self._for_processors(params),
         )
+
+    def _for_processors(self, params: SamplingParams) -> bytes | None:
+        if not self._has_processors:
+            if params.extra_args:
+                message = "`extra_args` (`vllm_xargs`) is for logits processors, and none is loaded"
+                raise ValidationError(message, param="extra_args", hint="start with `--logits-processors`")
+            return None
+        try:
+            packed = msgpack.encode(replace(params, structured_outputs=None))  # whose schema may be a class
+            msgpack.decode(packed, type=SamplingParams)
+        except (TypeError, ValueError, OverflowError, RecursionError, MsgspecError) as error:
+            message = "`extra_args` may hold only numbers, strings, bytes, and lists and dicts of those"
+            raise ValidationError(message, param="extra_args", note=str(error)) from None
+        return packed
 
     def _thinking(self, prompt: Prompt, params: SamplingParams, has_grammar: bool) -> Thinking | None:
         """What the engine must know of the think block: when to close it, and when a grammar starts."""

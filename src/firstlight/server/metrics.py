@@ -193,9 +193,9 @@ class Metrics:
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             self._follow(self._new(gauge, name, "Share of blocks held, from 0 to 1."), "kv_usage")
         sleep = self._family(gauge, "engine_sleep_state", "1 for the present state.", ["sleep_state"])
-        for state in ("awake", "weights_offloaded", "discard_all"):
+        for state, level in (("awake", None), ("weights_offloaded", 1), ("discard_all", 2)):
             for series in self._series(sleep, sleep_state=state):
-                series.set(state == "awake")
+                series.set_function(lambda level=level: self._engine.sleep.level == level)
 
     def _declare_settings(self, frontend: Frontend) -> None:
         config, options = frontend.config, frontend.info.options

@@ -1,7 +1,7 @@
 """Masks, bias and penalties, in vLLM's order. Each is a few operations, for any number of rows."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from firstlight.kernels.transfers import upload
+from firstlight.worker.processors import Processor
 from firstlight.worker.sampling_state import SamplingState, TokenIds
 from firstlight.worker.timestamps import mask_for_timestamps
 
@@ -36,10 +37,18 @@ class _Entries:
         return upload(np.repeat(by_row, self._counts), self._logits.device, dtype)
 
 
-def edit_logits(logits: Tensor, states: States) -> None:
-    if states := {row: state for row, state in states.items() if state.edits_logits}:
-        for edit in (_allow, _ban, _bias, _penalise_repetition, _penalise_frequency, _keep_time):
-            edit(logits, states)
+def edit_logits(logits: Tensor, states: States, processors: Sequence[Processor] = ()) -> None:
+    edited = {row: state for row, state in states.items() if state.edits_logits}
+    for edit in (_allow, _ban, _bias) if edited else ():
+        edit(logits, edited)
+    for processor in processors:
+        if not processor.is_argmax_invariant:
+            processor.apply(logits, states)
+    for edit in (_penalise_repetition, _penalise_frequency, _keep_time) if edited else ():
+        edit(logits, edited)
+    for processor in processors:
+        if processor.is_argmax_invariant:
+            processor.apply(logits, states)
 
 
 def _allow(logits: Tensor, states: States) -> None:

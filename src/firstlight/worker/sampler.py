@@ -13,6 +13,7 @@ from firstlight.kernels.interface import ALL_MASKED, NOT_FINITE, Draw, Kernels
 from firstlight.kernels.transfers import Fence, download, upload
 from firstlight.plan import Scores, Update
 from firstlight.worker.edits import edit_logits
+from firstlight.worker.processors import Processor
 from firstlight.worker.sampling_state import SamplingState
 from firstlight.worker.scores import PendingScores
 
@@ -54,7 +55,7 @@ class Drawn:
 
 def _accept(state: SamplingState, token_id: int, scores: Scores | None) -> Update:
     if state.failure or (token_id == NOT_FINITE and state.job.media):
-        return Update(state.job.id, error=state.failure or _NOT_FINITE_WITH_MEDIA)
+        return Update(state.job.id, error=state.failure or _NOT_FINITE_WITH_MEDIA, refused=state.is_refused)
     if error := (state.constraint and state.constraint.error) or _FAILURES.get(token_id):
         return Update(state.job.id, error=error, refused=token_id != NOT_FINITE)
     update = Update(state.job.id, [token_id], None if scores is None else [scores])
@@ -72,6 +73,7 @@ class Sampler:
         self._num_token_ids = config.vocabulary.size
         self._has_padding = config.vocabulary.size < config.spec.vocab_size
         self._is_on_host = kernels.device.type == "cpu"
+        self._processors = [Processor(name, config, kernels.device) for name in config.logits_processors]
         self._scores_raw = config.logprobs_mode.startswith("raw_")
         self._normalises = config.logprobs_mode.endswith("_logprobs")
 
@@ -88,7 +90,7 @@ class Sampler:
         raw = {key: logits.index_select(0, index) for key, index in indices.items() if self._scores_raw}
 
         self._mask_padding(logits)
-        edit_logits(logits, by_row)
+        edit_logits(logits, by_row, self._processors)
         token_ids = self._kernels.draw(logits, [state.draw() if state else Draw(0.0) for state in states])
 
         scores = []

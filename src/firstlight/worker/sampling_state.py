@@ -26,7 +26,8 @@ class SamplingState:
         self.output: list[int] = []
         self.prompt_scores: list[Scores] = []
         self.has_ended = False
-        self.failure: str | None = None  # of an encoding that it was given
+        self.failure: str | None = None  # of an encoding that it was given, or of a logits processor
+        self.is_refused = False  # the failure is its own doing
         # The different tokens of the output and their counts, as arrays that a step can copy whole.
         self._produced, self._counts = array("q"), array("f")
         self._index_of: dict[int, int] = {}
@@ -56,7 +57,8 @@ class SamplingState:
     @cached_property
     def is_plain(self) -> bool:
         """Its token is drawn from the logits as they are, and nothing else is wanted of them."""
-        return not self.edits_logits and self.constraint is None and self.sampling.logprobs is None
+        is_edited = self.edits_logits or self.constraint is not None or self.sampling.custom is not None
+        return not is_edited and self.sampling.logprobs is None
 
     @cached_property
     def penalises_frequency(self) -> bool:

@@ -1,0 +1,1 @@
+"""What `LLM`, `AsyncLLM` and `LLMEngine` are made of."""

@@ -1,0 +1,1 @@
+"""vLLM's import paths. Nothing is implemented here."""
