@@ -165,7 +165,9 @@ class _Steps:
             if error.kind == "hub-unreachable":  # asking again would take as long again
                 raise
             self._info = error
-            self._source = Source(options.model, options.revision, options)
+            source = Source(options.model, options.revision, options)
+            _ = source.gguf  # a header that cannot be read leaves nothing for the other checks
+            self._source = source
             if error.kind == "unknown-architecture":
                 raise
             self._model = Model(options)
@@ -227,10 +229,12 @@ class _Steps:
         if self._options.load_format == "dummy":
             raise Skip("`--load-format dummy` reads none")
         rename = self._model.rename if self._model else str
-        files = weight_files(self._source, rename)
+        gguf = self._source.gguf
+        files = list(gguf.headers) if gguf else weight_files(self._source, rename)
         if to_fetch := self._source.check_download(files):
             return ok(f"{format_bytes(to_fetch)} to download: access is granted, and the disk has room")
-        return ok(f"{len(find_tensors(self._source, rename))} tensors; every header matches its file")
+        tensors = gguf.tensors if gguf else find_tensors(self._source, rename)
+        return ok(f"{len(tensors)} tensors; every header matches its file")
 
     def try_rungs(self, survey: Survey | FirstlightError) -> Finding:
         if isinstance(survey, FirstlightError):

@@ -15,6 +15,7 @@ _TEXT, _OBJECT = Maybe(Text()), Maybe(JsonObject())
 _SECONDS = Number(0, 10**6, above=True)
 _QUANTIZATIONS = OneOf(
     *("fp8", "fp8_per_channel", "fp8_per_block", "int8", "int4", "compressed-tensors", "awq", "gptq", "moe_wna16"),
+    "gguf",
     fp8_per_tensor="fp8",
     compressed_tensors="compressed-tensors",
     **dict.fromkeys(("awq_marlin", "auto_awq", "cpu_awq"), "awq"),
@@ -58,8 +59,8 @@ class _Token(Text):
 class ModelOptions(Options):
     """Which model, and how it is loaded."""
 
-    model: str = option(MISSING, Text(), "A Hugging Face model id, or a folder.")
-    tokenizer: str | None = option(None, _TEXT, "Take the tokenizer from this model or folder.")
+    model: str = option(MISSING, Text(), "A Hugging Face model id, a folder, a GGUF file, or `org/repo:Q4_K_M`.")
+    tokenizer: str | None = option(None, _TEXT, "Take the tokenizer from this model, folder or GGUF file.")
     skip_tokenizer_init: bool = option(False, Boolean(), "Load no tokenizer: token ids in, token ids out.")
     revision: str | None = option(None, _TEXT, "The model's branch, tag or commit on the hub.")
     tokenizer_revision: str | None = option(None, _TEXT, "The same for the tokenizer.")
@@ -69,7 +70,7 @@ class ModelOptions(Options):
     )
     load_format: str = option(
         "auto",
-        OneOf("auto", "safetensors", "dummy", fastsafetensors="safetensors", runai_streamer="safetensors"),
+        OneOf("auto", "safetensors", "gguf", "dummy", fastsafetensors="safetensors", runai_streamer="safetensors"),
         "`dummy` makes random weights and reads none.",
     )
     model_impl: str = option(

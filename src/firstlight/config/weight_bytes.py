@@ -5,8 +5,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from firstlight.config.checkpoint import DTYPE_BYTES
-from firstlight.config.quantization.packed import PackedMatrix
+from firstlight.config.checkpoint import DTYPE_BYTES, StoredTensor
 from firstlight.config.quantization.scheme import HeldLayout
 from firstlight.config.sharding import Share
 from firstlight.config.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
@@ -127,7 +126,7 @@ def _held_as(name: str, stored: Stored, weights: Weights, dtype: str) -> _Held:
     shape = stored.shape
     if len(shape) != 2 or name.endswith(".gate.weight"):  # vectors, convolutions and routers
         return _Held(4, shape)
-    layout = stored.layout if isinstance(stored, PackedMatrix) else weights.made_layout(name)
+    layout = weights.made_layout(name) if isinstance(stored, StoredTensor) else stored.layout
     is_dequantized = name.endswith("kv_b_proj.weight") or (name.endswith(_LOOKED_UP) and layout and not layout.integer)
     if layout is None or is_dequantized or 0 in shape:
         return _Held(DTYPE_BYTES[dtype], shape)

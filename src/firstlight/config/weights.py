@@ -7,13 +7,14 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from firstlight.config.checkpoint import DTYPE_BYTES, FLOATS, Rename, StoredTensor, find_tensors
+from firstlight.config.gguf.tensors import BlockMatrix
 from firstlight.config.quantization.packed import WRONG_CONFIG, PackedMatrix, gather, holds_codes
 from firstlight.config.quantization.scheme import HeldLayout, Quantization, Scheme
 from firstlight.config.source import OnDownload, Source
 from firstlight.exceptions import ModelError
 from firstlight.log import logger, quote
 
-Stored = StoredTensor | PackedMatrix
+Stored = StoredTensor | PackedMatrix | BlockMatrix
 _Stored = TypeVar("_Stored", bound=Stored)
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale(?:_inv)?)?")
 
@@ -28,7 +29,8 @@ class Weights(Struct, frozen=True):
         if self.quantization and (self.quantization.at_load or self.tensors is None):
             made = filter(None, (*self.quantization.schemes, self.quantization.vocabulary))
             return {scheme.layout(self.quantization.made_scale_dtype) for scheme in made}
-        return {stored.layout for stored in (self.tensors or {}).values() if isinstance(stored, PackedMatrix)}
+        matrices = (each for each in (self.tensors or {}).values() if not isinstance(each, StoredTensor))
+        return {matrix.layout for matrix in matrices if matrix.layout}
 
     @property
     def is_rounded_to_integers(self) -> bool:
@@ -37,7 +39,7 @@ class Weights(Struct, frozen=True):
     @property
     def stored_bytes(self) -> int:
         """About what a load reads: scales and zero points are left out."""
-        tensors = (each.codes if isinstance(each, PackedMatrix) else each for each in (self.tensors or {}).values())
+        tensors = (each if isinstance(each, StoredTensor) else each.codes for each in (self.tensors or {}).values())
         return sum(tensor.nbytes for tensor in tensors if tensor.dtype in DTYPE_BYTES)
 
     def made_scheme(self, name: str) -> Scheme | None:
@@ -121,7 +123,7 @@ def _check_is_quantized(tensors: dict[str, Stored], quantization: Quantization) 
 
 
 def are_identical(a: Stored, b: Stored) -> bool:
-    if isinstance(a, PackedMatrix) or isinstance(b, PackedMatrix):
+    if not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor)):
         return False
     if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in FLOATS:
         return False

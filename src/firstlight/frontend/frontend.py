@@ -28,6 +28,7 @@ class Frontend:
         seats = engine.claim_seats(info.sources)
         config = info.model.engine_config(vocabulary, info.eos_token_ids, self._on_download, seats)
         self.config = config
+        info.fetch_tokenizer(self._on_download)
         engine.startup.enter("checking")
         self.prompts = PromptReader(info, config)
         self.grammars = Grammars(config, info.grammar_settings)

@@ -8,7 +8,7 @@ from firstlight.config.declare import flag, suggest
 from firstlight.config.generation import read_generation_defaults
 from firstlight.config.options import EngineOptions
 from firstlight.config.resolve import Model
-from firstlight.config.source import Source
+from firstlight.config.source import OnDownload, Source
 from firstlight.config.spec import ModelSpec
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.frontend.chat_template import ChatRenderer, read_template_option
@@ -45,6 +45,11 @@ class ModelInfo:
         """Beside the tokenizer's own."""
         stops = map(self.tokenizer.token_id, self.processor.stop_tokens) if self.tokenizer and self.processor else ()
         return [*self.defaults.eos_token_ids, *(token_id for token_id in stops if token_id is not None)]
+
+    def fetch_tokenizer(self, on_download: OnDownload) -> None:
+        """The engine reads it too, for grammars. Of a GGUF file, the front needed only the header."""
+        if self.tokenizer and (gguf := self.sources[-1].gguf):
+            self.sources[-1].fetch(gguf.headers, on_download)
 
     def choose_parser(self, option: str, asked: str | None, detect: Callable[[str], str | None]) -> str | None:
         if asked is not None:

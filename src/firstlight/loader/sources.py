@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from firstlight import progress
 from firstlight.config.checkpoint import StoredTensor
-from firstlight.config.quantization.scheme import HeldLayout, Scheme
+from firstlight.config.quantization.scheme import BITS, HeldLayout, Scheme
 from firstlight.kernels.interface import Quantized
 from firstlight.layers.base import Codes, Form, Portion
 from firstlight.loader.files import Files, as_tensor, covering, row_ranges, within
@@ -149,7 +149,7 @@ class Noise:
             return normal * _RANDOM_DEVIATION
         if kind == "fp8":
             return (2 * normal).to(torch.float8_e4m3fn).view(torch.uint8)
-        return ((2 * normal).round().clamp(-7, 7) + (8 if kind == "int4" else 128)).to(torch.uint8)
+        return ((2 * normal).round().clamp(-7, 7) + 2 ** (BITS[kind] - 1)).to(torch.uint8)
 
 
 def _seeded(seed: int) -> torch.Generator:
@@ -180,4 +180,4 @@ class Random(Source):
             grid = len(kept), layout.groups(piece.shape[1])
             scales = torch.full(grid, _RANDOM_DEVIATION / 2, dtype=layout.scale_dtype)
             zeros = torch.full(grid, layout.middle, dtype=torch.uint8) if layout.zero_points else None
-            yield kept, Codes(piece, scales, zeros)
+            yield kept, Codes(piece, scales, -layout.middle * scales if layout.offsets else zeros)

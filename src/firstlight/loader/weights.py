@@ -8,12 +8,14 @@ from torch import nn
 
 from firstlight import progress
 from firstlight.config.checkpoint import FLOATS, StoredTensor
+from firstlight.config.gguf.tensors import BlockMatrix
 from firstlight.config.quantization.packed import WRONG_CONFIG, PackedMatrix
 from firstlight.config.quantization.scheme import is_vocabulary
 from firstlight.config.weights import Stored, Weights
 from firstlight.exceptions import ModelError
 from firstlight.layers.base import Elsewhere, Layer, Portion, Projections, Table, Weight
 from firstlight.loader.files import Files
+from firstlight.loader.gguf import FromBlocks
 from firstlight.loader.sources import Noise, Plain, Random, RoundedToFp8, Source, ToBeRounded
 from firstlight.loader.unpacking import Unpacked
 from firstlight.log import quote
@@ -45,6 +47,8 @@ def load_weights(model: nn.Module, weights: Weights) -> None:
                 return Random(noise, name, portion, held)
             if isinstance(stored := tensors[name], PackedMatrix):
                 return Unpacked(files, stored, portion)
+            if isinstance(stored, BlockMatrix):
+                return FromBlocks(files, stored, portion)
             if scheme and scheme.kind == "fp8":
                 return RoundedToFp8(files, stored, portion, scheme)
             return ToBeRounded(files, stored, portion, held) if held else Plain(files, stored, portion)
@@ -86,7 +90,7 @@ def _allocate(
 
 
 def _place(stored: Stored) -> tuple[str, int]:
-    main = stored.codes if isinstance(stored, PackedMatrix) else stored
+    main = stored if isinstance(stored, StoredTensor) else stored.codes
     return main.path, main.offset
 
 

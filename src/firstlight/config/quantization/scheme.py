@@ -78,6 +78,7 @@ class Scheme(Struct, frozen=True, array_like=True):
     ordered: bool = False  # activation order: a group's inputs are scattered
     zero_offset: int = 0  # zero points are stored less this
     integer: bool = False  # multiplied as integers
+    offsets: bool = False  # as in `kernels.interface.Quantized`
 
     @property
     def bits(self) -> int:
@@ -89,7 +90,7 @@ class Scheme(Struct, frozen=True, array_like=True):
 
     def layout(self, scale_dtype: str) -> HeldLayout:
         return HeldLayout(
-            self.kind, self.group_size, not self.symmetric, scale_dtype, self.ordered, False, self.integer
+            self.kind, self.group_size, not self.symmetric, scale_dtype, self.ordered, self.offsets, self.integer
         )
 
 
@@ -126,7 +127,8 @@ class Quantization(Struct, frozen=True, dict=True):
     @property
     def made_scale_dtype(self) -> str:
         """Of the scales that the loader makes itself. Random ones are 16-bit, like most published ones."""
-        return "float16" if self.makes_integers else "float32" if self.at_load else "bfloat16"
+        is_half = self.makes_integers or self.method == "gguf"
+        return "float16" if is_half else "float32" if self.at_load else "bfloat16"
 
     def scheme_of(self, module: str) -> Scheme | None:
         """For a module whose tensors are quantized. Skip lists have no say: published ones match too much."""

@@ -28,7 +28,7 @@ _AT_LOAD = {
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
-def read_quantization(config: ModelConfig, folder: Path, asked: str | None) -> Quantization | None:
+def read_quantization(config: ModelConfig, folder: Path | None, asked: str | None) -> Quantization | None:
     """`asked` is `--quantization`. None for a model that stays unquantized."""
     found = _read_checkpoint(config, folder)
     if asked is None or (found and _agrees(asked, found)):
@@ -78,7 +78,7 @@ def _agrees(asked: str, found: Quantization) -> bool:
     return asked == found.method or (asked == "moe_wna16" and found.method in ("awq", "gptq"))
 
 
-def _read_checkpoint(config: ModelConfig, folder: Path) -> Quantization | None:
+def _read_checkpoint(config: ModelConfig, folder: Path | None) -> Quantization | None:
     settings, implied = _find_settings(config, folder)
     if settings is None:
         return None
@@ -93,7 +93,7 @@ def _read_checkpoint(config: ModelConfig, folder: Path) -> Quantization | None:
     return read(settings)
 
 
-def _find_settings(config: ModelConfig, folder: Path) -> tuple[ModelConfig | None, str | None]:
+def _find_settings(config: ModelConfig, folder: Path | None) -> tuple[ModelConfig | None, str | None]:
     """The settings, and the method to assume if they name none."""
     implied = "mlx" if isinstance(config.values.get("quantization"), dict) else None
     for key in ("quantization_config", "compression_config"):
@@ -102,7 +102,7 @@ def _find_settings(config: ModelConfig, folder: Path) -> tuple[ModelConfig | Non
     if implied:
         return ModelConfig({}), implied
     for name, method in _SIDE_FILES.items():
-        if (folder / name).exists():
+        if folder and (folder / name).exists():
             values = read_json(folder / name)
             return ModelConfig(values, name), "awq" if "zero_point" in values else method
     return None, None
