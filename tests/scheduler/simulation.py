@@ -1,5 +1,6 @@
 """A scheduler with a pretend worker, whose blocks and state slots record what was written to them."""
 
+import random
 from collections import Counter
 
 from msgspec import structs
@@ -19,7 +20,10 @@ STOP = 2
 
 
 class Simulation:
-    """With `saved`, a budget in states, the model is a hybrid. With `overlap`, a plan's tokens come a step late."""
+    """With `saved`, a budget in states, the model is a hybrid. With `overlap`, a plan's tokens come a step late.
+
+    With `ahead`, bursts go on for a random count of passes, and may end in a draft that misses.
+    """
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class Simulation:
         caching=True,
         saved=None,
         overlap=False,
+        ahead=0,
         pace=CPU_PACE,
         encoding_bytes=1000,
         idle_encoding_bytes=1000,
@@ -45,7 +50,9 @@ class Simulation:
         self.pacer = Pacer(1e9, pace)
         self.encodings = EncodingCache(encoding_bytes, idle_encoding_bytes)
         self.encoder = PretendEncoder(encoding_bytes)
-        self.scheduler = Scheduler(self.cache, self.encodings, self.pacer, max_num_seqs=seqs, max_step_tokens=step)
+        limits = {"max_num_seqs": seqs, "max_step_tokens": step, "max_ahead": ahead}
+        self.scheduler = Scheduler(self.cache, self.encodings, self.pacer, **limits)
+        self._rng = random.Random(0)
         self.block_size, self.seqs, self.step_tokens, self.tokens_per_s = block_size, seqs, step, 1e9
         self.slots = [{} for _ in pools]  # block -> {offset: fingerprint of the salt and all tokens up to there}
         self.jobs, self.fingerprints, self.outputs, self.scored = {}, {}, {}, Counter()
@@ -92,10 +99,13 @@ class Simulation:
         for advance in plan.advances:
             self.encoder.check(advance, self.jobs[advance.job_id])
         advances = [filled for advance in plan.advances if (filled := self._fill_in(advance))]
-        for advance in advances:
-            self._write(advance)
-            self._fold(advance)
-        updates = [update for advance in advances for update in self._read(advance)]
+        if plan.is_burst:
+            updates = [update for advance in advances for update in self._burst(advance)]
+        else:
+            for advance in advances:
+                self._write(advance)
+                self._fold(advance)
+            updates = [update for advance in advances for update in self._read(advance)]
         if self.overlap:
             updates, self.in_flight = self.in_flight, updates
         if size:
@@ -145,6 +155,38 @@ class Simulation:
         for blocks in self.cache.pools:  # no block is kept for a state that has gone
             assert blocks.by_hash.keys() <= full | pool.by_hash.keys()
 
+    def _burst(self, advance):
+        job_id, update, states = advance.job_id, Update(advance.job_id, []), []
+        assert len(self.outputs[job_id]) + advance.ahead < self.jobs[job_id].sampling.max_tokens
+        for done in range(self._rng.randint(1, advance.ahead + 1)):
+            if done and self._rng.random() < 0.01:
+                self.poisoned.add(job_id)
+                self.events["failed in a burst"] += 1
+            one = structs.replace(advance, start=advance.start + done, token_ids=self.outputs[job_id][-1:])
+            states.append(self.states.get(advance.state_slot))
+            self._write(one)
+            self._fold(one)
+            (drawn,) = self._read(one)
+            if drawn.error:
+                return [update, drawn] if done else [drawn]
+            update.token_ids += drawn.token_ids
+            if drawn.token_ids == [STOP]:
+                self.events["stopped in a burst"] += 1
+                break
+        for position in range(one.start + 1, advance.start + advance.ahead + 1):
+            self._spoil(advance, position)
+        if self.is_hybrid and advance.ahead and self._rng.random() < 0.5:
+            update.num_rolled_back = self._rng.randint(1, len(states))
+            self.states[advance.state_slot] = states[-update.num_rolled_back]
+            self.events["rolled back in a burst"] += 1
+        return [update]
+
+    def _spoil(self, advance, position):
+        index, offset = divmod(position, self.block_size)
+        for pool, slots, table in zip(self.cache.pools, self.slots, advance.block_tables, strict=True):
+            assert pool.holders[table[index]] == 1
+            slots.setdefault(table[index], {})[offset] = "garbage"
+
     def _fill_in(self, advance):
         """None if its placeholder stands for a draw that failed. What that row writes must never be read."""
         if advance.token_ids != [PLACEHOLDER]:
@@ -155,9 +197,7 @@ class Simulation:
             return structs.replace(advance, token_ids=update.token_ids, samples=update.token_ids != [STOP])
         self.events["failed in flight"] += 1
         self.states[advance.state_slot] = "garbage"
-        index, offset = divmod(advance.start, self.block_size)
-        for slots, table in zip(self.slots, advance.block_tables, strict=True):
-            slots.setdefault(table[index], {})[offset] = "garbage"
+        self._spoil(advance, advance.start)
         return None
 
     def _fold(self, advance):

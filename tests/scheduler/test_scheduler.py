@@ -14,15 +14,17 @@ HYBRID = [(16, (None,), True), (16, (), True), (16, (None, 19), True), (64, (Non
 
 
 @pytest.mark.parametrize(
-    ("block_size", "windows", "hybrid", "overlap"),
-    [(*shape, False) for shape in PLAIN + HYBRID]
+    ("block_size", "windows", "hybrid", "steps"),
+    [(*shape, "single") for shape in PLAIN + HYBRID]
     + [
-        pytest.param(*shape, True, marks=() if shape[:2] == (16, (None, 19)) else pytest.mark.full)
+        pytest.param(*shape, "overlapping", marks=() if shape[:2] == (16, (None, 19)) else pytest.mark.full)
         for shape in PLAIN + HYBRID
-    ],
+    ]
+    + [(16, (None, 19), True, "bursts")]
+    + [pytest.param(*shape, "bursts", marks=pytest.mark.full) for shape in (PLAIN[0], PLAIN[1], HYBRID[0], HYBRID[1])],
 )
-def test_every_block_and_slot_is_accounted_for_after_every_step(block_size, windows, hybrid, overlap):
-    totals = Counter()
+def test_every_block_and_slot_is_accounted_for_after_every_step(block_size, windows, hybrid, steps):
+    totals, overlap, bursts = Counter(), steps == "overlapping", steps == "bursts"
 
     @settings(max_examples=40)
     @given(st.integers(0, 2**32))
@@ -32,6 +34,7 @@ def test_every_block_and_slot_is_accounted_for_after_every_step(block_size, wind
         blocks = [peak_blocks(longest, window, block_size, step) + rng.choice([0, 1, 5]) for window in windows]
         limits = {"idle": rng.choice([0, 3, 99]), "seqs": rng.choice([1, 3, 7]), "caching": rng.random() < 0.8}
         limits["saved"] = rng.choice([0, 1, 2, 5, 50]) if hybrid else None
+        limits["ahead"] = rng.choice([1, 4, 23]) if bursts else 0
         simulation = Simulation(
             block_size=block_size, blocks=blocks, windows=windows, step=step, overlap=overlap, **limits
         )
@@ -82,6 +85,16 @@ def test_every_block_and_slot_is_accounted_for_after_every_step(block_size, wind
     assert (totals["preemptions"] > 0, totals["state_copies"] > 0) == (bool(windows), hybrid)
     assert [totals[f"{event} in flight"] > 0 for event in ("aborted", "stopped", "failed")] == [overlap] * 3
     assert (totals["preempted in flight"] > 0) == (overlap and bool(windows))
+    events = [totals[f"{event} in a burst"] > 0 for event in ("stopped", "failed", "rolled back")]
+    assert events == [bursts, bursts, bursts and hybrid]
+
+
+def test_a_burst_holds_up_no_prompt_and_no_first_token():
+    simulation = Simulation(step=16, ahead=5)
+    simulation.add([1], max_tokens=100)
+    assert [simulation.step().is_burst for _ in range(2)] == [False, True]
+    simulation.add([0] * 40, max_tokens=100)
+    assert [simulation.step().is_burst for _ in range(4)] == [False, False, False, True]
 
 
 @pytest.mark.parametrize("saved", [None, 8])

@@ -60,7 +60,7 @@ def assert_same(results, expected):
     [
         {"max_num_seqs": 8},
         pytest.param({"max_num_seqs": 6, "num_gpu_blocks_override": 12}, marks=pytest.mark.full),
-        pytest.param({"max_num_seqs": 8, "async_scheduling": False}, marks=pytest.mark.full),
+        pytest.param({"max_num_seqs": 8, "async_scheduling": False, "num_scheduler_steps": 1}, marks=pytest.mark.full),
         pytest.param({"max_num_seqs": 8, "logprobs_mode": "processed_logprobs"}, marks=pytest.mark.full),
     ],
     ids=str,
