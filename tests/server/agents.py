@@ -1,6 +1,5 @@
 """The official SDKs as an agent uses them, on a scripted model that calls a tool and then reports its result."""
 
-import anthropic
 import openai
 
 from tests.server.scripted import CITY
@@ -26,6 +25,8 @@ def openai_client(server, **options):
 
 
 def anthropic_client(server, api_key=KEY, **options):
+    import anthropic  # it takes a second, which every run would pay when it collects
+
     return anthropic.Anthropic(base_url=server.url, api_key=api_key, max_retries=0, **options)
 
 

@@ -12,6 +12,7 @@ from firstlight.frontend.chat_template import ChatRenderer
 from firstlight.server.dialects.messages_request import MessagesRequest
 from firstlight.server.dialects.responses_request import ResponsesRequest
 from firstlight.server.dialects.responses_store import ResponseStore, item_id
+from firstlight.server.dialects.responses_tools import custom_input
 from firstlight.server.errors import HttpError
 from tests.support.templates import LING_STYLE, QWEN3_5_STYLE
 
@@ -156,6 +157,12 @@ def test_only_an_unfinished_answer_is_continued():
     assert not from_messages(question, say("assistant", use("a"))).continue_final_message
     assert from_responses(question, begun | {"status": "incomplete"}).continue_final_message
     assert not from_responses(question, begun).continue_final_message
+
+
+def test_a_custom_tool_gets_its_text_or_else_the_arguments_as_they_are():
+    assert custom_input('{"input": "+a\\n-b"}') == "+a\n-b"
+    for arguments in ('{"input": 1}', '{"input": "cu', "[]"):
+        assert custom_input(arguments) == arguments
 
 
 def test_allowed_tools_are_the_only_ones_offered():

@@ -5,7 +5,6 @@ import math
 import re
 from contextlib import contextmanager
 
-import anthropic
 import openai
 import pytest
 
@@ -215,6 +214,8 @@ def test_a_billing_line_does_not_spoil_the_cache_and_the_counts_add_up(claude, s
 
 
 def test_errors_on_anthropics_routes_have_its_shape(server, claude):
+    import anthropic
+
     def refusal(client=claude, **fields):
         with pytest.raises(anthropic.APIStatusError) as caught:
             converse(client, stream=True, **fields)
@@ -241,6 +242,8 @@ def test_errors_on_anthropics_routes_have_its_shape(server, claude):
 
 
 def test_a_failure_in_the_engine_ends_each_kind_of_reply_in_its_own_way(client, claude):
+    import anthropic
+
     *_, last = client.responses.create(model="m", input=POISON, stream=True)
     assert (last.type, last.response.status, last.response.error.code) == ("response.failed", "failed", "server_error")
     later = client.responses.create(model="m", input=POISON, background=True)

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from firstlight import LLM, SamplingParams
+from tests.server.agents import anthropic_client, converse, respond
 from tests.support import media
 from tests.support.server import serve, wait_until
 from tests.support.vision import PLACEHOLDERS, noise, oracle_inputs, oracle_logprobs, write_seeing
@@ -118,6 +119,28 @@ def test_a_picture_is_the_same_however_it_comes_and_only_the_same_one_is_cached(
     other = ask(server, image(FIRST[::-1].copy()), "what is it?", cache_salt="ways")
     assert other.prompt_token_ids == first.prompt_token_ids
     assert scores(other) != scores(first)
+
+
+def test_a_picture_gives_the_same_answer_in_each_protocol(server):
+    url, fields = image(FIRST)["image_url"]["url"], {"ignore_eos": True, "logit_bias": NO_MARKS}
+    chat = ask(server, image(FIRST), "what is it?")
+    expected = chat.choices[0].message.content, chat.usage.prompt_tokens
+
+    question = user({"type": "input_image", "image_url": url}, "what is it?")
+    response = respond(server.client, stream=True, input=question, max_output_tokens=3, extra_body=fields)
+    assert (response.output_text, response.usage.input_tokens) == expected
+
+    claude, source = anthropic_client(server), {"type": "base64", "media_type": "image/png", "data": url.split(",")[1]}
+    question = user({"type": "image", "source": source}, "what is it?")
+    message = converse(claude, stream=True, messages=question, max_tokens=3, extra_body=fields)
+    assert (
+        message.content[0].text,
+        claude.messages.count_tokens(model="m", messages=question).input_tokens,
+    ) == expected
+
+    damaged = user("a", {"type": "input_image", "image_url": "data:;base64,AAAA"})
+    error = server.json("/v1/responses", {"instructions": "b", "input": damaged})["error"]
+    assert (error["param"], error["message"].partition(":")[0]) == ("input", "`input[0].content[1]`")
 
 
 def test_another_question_about_a_picture_starts_behind_it(server):

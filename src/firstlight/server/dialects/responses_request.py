@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_left
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.request import Dialect, new_conversation
@@ -126,16 +126,15 @@ class ResponsesChat(ChatRequest, kw_only=True):
         questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
         head = messages[:1] if messages[0]["role"] == "system" else []
 
-        def since(start: int) -> list[Json]:
-            return head + messages[start:] if start else messages
-
         def fits(start: int) -> bool:
+            self.messages = head + messages[start:] if start else messages  # in place, since errors point into it
             try:
-                return count_tokens(service, structs.replace(self, messages=since(start)), abandoned) <= room
+                return count_tokens(service, self, abandoned) <= room
             except ValidationError as error:
                 if error.param == "prompt":  # too long even to count
                     return False
                 raise
 
         if len(questions) > 1 and not fits(0):
-            self.messages = since(questions[bisect_left(questions, True, 1, len(questions) - 1, key=fits)])
+            first_kept = questions[bisect_left(questions, True, 1, len(questions) - 1, key=fits)]
+            self.messages = head + messages[first_kept:]
