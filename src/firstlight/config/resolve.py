@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -9,12 +10,13 @@ from msgspec import structs
 from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
+from firstlight.config.gguf.model import GgufModel
 from firstlight.config.host import Memory, count_threads, find_memory
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Place, Seat
-from firstlight.config.quantization import read_quantization, settle_products
+from firstlight.config.quantization import Quantization, read_quantization, settle_products
 from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
@@ -37,14 +39,9 @@ class Model:
         self._options = options
         self._speculation = SpeculationSettings.of(options)
         self.source = Source(options.model, options.revision, options)
-        path = self.source.folder / "config.json"
-        if config is None and not path.exists():
-            raise ModelError(
-                f"{quote(options.model)} has no config.json",
-                hint="pass a model in the Hugging Face format: config.json, safetensors and tokenizer.json",
-                kind="model-path-not-found",
-            )
-        self.config = read_model_config(config or read_json(path), options.hf_overrides or {})
+        self._gguf = gguf = None if config else GgufModel.find(self.source, options)
+        stored = config or (gguf.config if gguf else _read_config(self.source))
+        self.config = read_model_config(stored, options.hf_overrides or {})
         architecture, self.family = find_family(self.config, self.source, options)
         if self.family.model_class == HOSTED_CLASS and options.split.num_ranks > 1:
             raise cannot_split(architecture, options.split, "it is served by transformers' modules")
@@ -53,7 +50,9 @@ class Model:
         self.spec = structs.replace(
             spec, encoder=encoder, architecture=architecture, model_class=self.family.model_class
         )
-        self.quantization = read_quantization(self.config, self.source.folder, options.quantization)
+        self.quantization = (
+            gguf.quantization if gguf else read_quantization(self.config, self.source.folder, options.quantization)
+        )
         if options.split.num_ranks > 1:
             check_split(self.spec, options.split, self.quantization)
         if self.config.values.get("vision_config") and not encoder and not options.asks_for_text_only:
@@ -71,7 +70,7 @@ class Model:
         seats: Sequence[Seat] = (),
     ) -> EngineConfig:
         """`seats` are those of every replica, one replica after another. The plan fits them all."""
-        options, spec = self._options, self.spec
+        options, spec, gguf = self._options, self.spec, self._gguf
         dtype = self._dtype()
         kv_dtype = options.kv_cache_dtype
         if kv_dtype == "auto":  # three more bits than bfloat16, for values that rarely pass 1,000
@@ -80,16 +79,20 @@ class Model:
         eos = tuple(token for token in dict.fromkeys((*vocabulary.eos_token_ids, *more_eos)) if token < spec.vocab_size)
         context = self._context(vocabulary.max_length)
         seats = seats or _equal_seats(options.split.num_ranks)
-        quantization = settle_products(self.quantization, options.integer_products, on_gpu=seats[0].gpu is not None)
+        quantization = self._settle_products(on_gpu=seats[0].gpu is not None)
         shares = [Share.at(Place(options.split, rank), quantization) for rank in range(options.split.num_ranks)]
         speculation = self._settle_speculation(context, seats[options.split.leader], on_download)
         draft_bytes = bytes_of_draft(speculation.draft) if speculation and speculation.draft else 0
 
         weights, is_random = Weights(None, quantization), options.load_format == "dummy"
-        occupants = _occupants(seats, shares, EstimatedBytes(spec, weights, dtype, random=is_random), draft_bytes)
+        sizes: EstimatedBytes | CountedBytes = EstimatedBytes(spec, weights, dtype, random=is_random)
+        if gguf:  # its header is at hand before the download
+            sizes = CountedBytes(spec, gguf.describe_weights(quantization, self.rename), dtype, self.family.embedding)
+        occupants = _occupants(seats, shares, sizes, draft_bytes)
         memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
         if not is_random:
-            weights = find_weights(self.source, quantization, self.rename, on_download)
+            find = gguf.find_weights if gguf else partial(find_weights, self.source)
+            weights = find(quantization, self.rename, on_download)
             assert weights.tensors is not None
             _check_has_encoder(spec.encoder, weights.tensors)
             if spec.tied_embeddings and not _settle_tie(weights.tensors, self.family.embedding):
@@ -121,6 +124,11 @@ class Model:
             speculation=speculation,
             names=(options.model, options.tokenizer or options.model),
         )
+
+    def _settle_products(self, *, on_gpu: bool) -> Quantization | None:
+        if self._gguf:
+            return self._gguf.settle_products(on_gpu=on_gpu)
+        return settle_products(self.quantization, self._options.integer_products, on_gpu=on_gpu)
 
     def _settle_speculation(self, context: int, seat: Seat, on_download: OnDownload | None) -> Speculation | None:
         settings, draft = self._speculation, None
@@ -166,6 +174,16 @@ class Model:
                 hint=f"pass `--max-model-len {limit}`, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past it",
             )
         return asked
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    if not (path := source.folder / "config.json").exists():
+        raise ModelError(
+            f"{quote(source.name)} has no config.json",
+            hint="pass a GGUF file, or a model in the Hugging Face format: config.json, safetensors and tokenizer.json",
+            kind="model-path-not-found",
+        )
+    return read_json(path)
 
 
 def _equal_seats(count: int) -> list[Seat]:

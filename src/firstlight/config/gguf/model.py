@@ -55,7 +55,7 @@ class GgufModel:
         return self._weights(quantization, rename, downloaded=False)
 
     def find_weights(
-        self, quantization: Quantization | None, rename: Rename, on_download: OnDownload | None
+        self, quantization: Quantization | None, rename: Rename, on_download: OnDownload | None = None
     ) -> Weights:
         self._source.fetch(self._gguf.headers, on_download)
         return self._weights(quantization, rename, downloaded=True)
