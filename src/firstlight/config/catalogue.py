@@ -13,6 +13,7 @@ from firstlight.log import quote
 GROUPS: dict[str, type[Options]] = {
     "model": options.ModelOptions,
     "sampling": options.SamplingOptions,
+    "pooling": options.PoolingOptions,
     "chat": options.ChatOptions,
     "media": options.MediaOptions,
     "cache": options.CacheOptions,

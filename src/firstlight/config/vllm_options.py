@@ -81,12 +81,10 @@ UNSUPPORTED = {
     ),
     **_declare(
         Maybe(JsonObject()),
-        "kv_transfer_config kv_events_config pooler_config override_pooler_config",
+        "kv_transfer_config kv_events_config",
         [{}],
     ),
     **_declare(ListOf(Anything()), "lora_modules logits_processors", [[]]),
-    **_declare(Text(), "runner task", ["auto", "generate"]),
-    **_declare(Text(), "convert", ["auto", "none"]),
     **_declare(Text(), "tokenizer_mode config_format", ["auto", "hf"]),
 }
 

@@ -135,7 +135,8 @@ class JobMaker:
         return structs.replace(thinking, budget=budget) if delays_grammar or budget is not None else None
 
     def _max_tokens(self, params: SamplingParams, num_prompt_tokens: int) -> int:
-        limits = (self._max_model_len - num_prompt_tokens, params.max_tokens, self._max_tokens_cap)
+        room = max(1, self._max_model_len - num_prompt_tokens)  # a prompt that is only pooled may fill the context
+        limits = (room, params.max_tokens, self._max_tokens_cap)
         max_tokens = min(limit for limit in limits if limit is not None)
         if params.min_tokens > max_tokens:
             raise ValidationError(
