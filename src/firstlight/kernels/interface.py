@@ -404,6 +404,10 @@ class Kernels(ABC):
         """As `sample`, but int32 on the device, which a GPU's rungs do not wait for."""
         return torch.tensor(self.sample(logits, draws), dtype=torch.int32, device=self.device)
 
+    def draw_into(self, logits: Tensor, draws: Tensor, token_ids: Tensor) -> None:
+        """As `draw`, between buffers, so that it can be recorded. `draws` is float64, with a `Draw` in each row."""
+        token_ids.copy_(self.draw(logits, [Draw(t, low, int(k), p, u) for t, low, k, p, u in draws.tolist()]))
+
     @abstractmethod
     def rank(self, logits: Tensor, token_ids: Sequence[int], top: int) -> Ranking: ...
 
@@ -420,5 +424,8 @@ class Kernels(ABC):
         action(*tensors)
 
     def record(self, forward: Forward, max_rows: int) -> Forward:
-        """An equivalent of `forward` that may be faster. A result is valid until the next call."""
+        """An equivalent of `forward` that may be faster. A result is valid until the next call.
+
+        `forward` may call what was recorded before, with its own count of rows, and that takes no time to record.
+        """
         return forward

@@ -13,13 +13,13 @@ from firstlight.kernels.interface import Kernels
 from firstlight.plan import Copy, DraftCounts, Plan, Update
 from firstlight.worker.pools import spare_slots
 from firstlight.worker.runner import Drawing, Runner
-from firstlight.worker.sampler import Sampler
+from firstlight.worker.sampler import Sampler, accept_token
 from firstlight.worker.speculation.draft_model import DraftModelSpeculator
 from firstlight.worker.speculation.ngram import NgramSpeculator
 from firstlight.worker.speculation.speculator import Speculator
 from firstlight.worker.strand import Strand
 
-BURST_S = 0.04  # a stream still moves 25 times a second
+BURST_S = 0.05  # a stream still moves 20 times a second
 
 
 class Bursts:
@@ -28,7 +28,6 @@ class Bursts:
     ) -> None:
         """`launch` runs a plan's layers on every rank."""
         self._runner, self._sampler, self._launch = runner, sampler, launch
-        self._can_repeat = kernels.device.type == "cpu" and config.place.split.num_ranks == 1
         self._speculator = _new_speculator(config, kernels)
         self._spare_slots = spare_slots(config, kernels.device)
         self._restores: list[Copy] = []
@@ -51,23 +50,31 @@ class Bursts:
         speculator = self._speculator if self._speculator and self._speculator.has_rows_for(strands) else None
         states = [strand.state for strand in strands]
         no_drafts: list[list[int]] = [[]] * len(strands)
-        can_repeat = False
+        is_plain = len(states) <= LOGIT_ROWS and all(state.is_plain for state in states)
+        repeater, is_staged = self._runner.repeater if is_plain else None, False
         now = time.perf_counter()
         deadline = now + BURST_S
         while True:
             drafts = speculator.propose(strands) if speculator else no_drafts
-            if can_repeat and not any(drafts):
-                logits = self._runner.repeat([state.output[-1] for state in states])
-                for strand, drawn in zip(strands, self._sampler.sample_now(logits, states), strict=True):
-                    strand.take(drawn)
-            else:
+            if repeater is None or any(drafts):
                 self._pass_and_roll_back(copies, strands, drafts)
-                copies, can_repeat = [], self._can_repeat and len(strands) <= LOGIT_ROWS and not any(drafts)
+                is_staged = False
+            else:
+                if not is_staged:
+                    self._runner.stage(Plan(self.take_restores() + copies, [each.next_advance([]) for each in strands]))
+                most = 1 if speculator else min(strand.num_passes_left for strand in strands)
+                for token_ids in repeater.run(states, most, deadline, may_go_on):
+                    for strand, token_id in zip(strands, token_ids, strict=True):
+                        strand.take(accept_token(strand.state, token_id, None))
+                if speculator is None:
+                    break
+                is_staged = True
             if speculator:
                 speculator.observe(strands, drafts)
-            began, now = now, time.perf_counter()
+            began, now, copies = now, time.perf_counter(), []
             if 2 * now - began > deadline or any(strand.has_ended for strand in strands) or not may_go_on():
-                return [update for strand in strands for update in strand.updates()]
+                break
+        return [update for strand in strands for update in strand.updates()]
 
     def _pass_and_roll_back(self, copies: list[Copy], strands: list[Strand], drafts: list[list[int]]) -> None:
         """Keys and values of a draft that missed are just overwritten later. A recurrent state has to be put back.

@@ -37,13 +37,12 @@ class Inputs:
         self.block_tables = self._device_tables.unbind()  # one for each pool
         self._one_row_each = torch.arange(config.max_num_seqs + 1, dtype=torch.int32, device=device)
         self._advances: Sequence[Advance] = ()
-        self._num_moves = 0  # since they were filled in
         self._token_ids = memoryview(self._rows[0])
         self._all_positions = [memoryview(each) for each in (self._rows[1], *self._rows[4:])]
 
     def fill(self, advances: Sequence[Advance]) -> int:
         """Returns the count of rows. A device gets them when it has done all that it was given before."""
-        self._advances, self._num_moves = advances, 0
+        self._advances = advances
         token_ids, positions, table_starts, state_slots = self._rows[:4]
         row = table_start = 0
         for advance in advances:
@@ -66,13 +65,12 @@ class Inputs:
                 self._device_tables[:, :table_start].copy_(upload(self._tables[:, :table_start], self._device))
         return row
 
-    def move_on(self, token_ids: Sequence[int]) -> None:
-        """For a CPU's sequences of one row each: the next position, with these tokens."""
-        self._num_moves += 1
-        for row, token_id in enumerate(token_ids):
-            self._token_ids[row] = token_id
-            for positions in self._all_positions:
+    def move_on(self, rows: int) -> list[int]:
+        """For a recorded step of one row a sequence, which drew its tokens into `token_ids`. Returns them."""
+        for positions in self._all_positions:
+            for row in range(rows):
                 positions[row] += 1
+        return self._token_ids[:rows].tolist()
 
     def fill_in(self, rows: list[int], drawn: Tensor, indices: list[int]) -> None:
         """Puts these of the drawn tokens in place of the placeholders in these rows."""
@@ -85,7 +83,7 @@ class Inputs:
         if not self._advances:
             return None
         lengths = tuple(len(advance.token_ids) for advance in self._advances)
-        contexts = tuple(advance.start + len(advance.token_ids) + self._num_moves for advance in self._advances)
+        contexts = tuple(advance.start + len(advance.token_ids) for advance in self._advances)
         return Sequences(upload([0, *accumulate(lengths)], self._device, np.int32), lengths, contexts)
 
     def any_sequences(self, rows: int) -> Sequences:

@@ -1,6 +1,7 @@
 """Turns a plan into one flat batch and runs the model on it. Every rank has one, and makes the same calls of it."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from firstlight.worker.decode_graphs import DecodeGraphs
 from firstlight.worker.encodings import Encodings
 from firstlight.worker.inputs import Inputs
 from firstlight.worker.pools import Pools
+from firstlight.worker.repeater import Repeater
 
 
 class Scoring(NamedTuple):
@@ -57,13 +59,17 @@ class Runner:
             if group.place.is_last_stage:
                 self._head = kernels.record(self._run_head, LOGIT_ROWS)
         self._graphs = DecodeGraphs(config, kernels, group, self._prepare_graph)
+        self.repeater: Repeater | None = None
+        is_recorded = self._body != self._run_body and self._head != self._run_head
+        if is_recorded and group.place.split.num_ranks == 1 and config.max_ahead and not config.spec.pooling:
+            self.repeater = Repeater(config, kernels, self._inputs, lambda rows: self._model.logits(self._body(rows)))
 
     def run(self, plan: Plan, *, drawn: Sequence[Tensor] = ()) -> Effort:
         """Runs the encoder and the layers. The leader brings the tokens drawn for the plan before, in order."""
         progress.tick()
         effort = self.encodings.work(plan)
         if plan.advances:
-            self._advance(plan, drawn)
+            self._hidden = self._stage(plan, drawn)()
         self._plan = plan
         return effort
 
@@ -87,13 +93,10 @@ class Runner:
         for first in range(0, len(job_ids), LOGIT_ROWS):
             yield Drawing(job_ids[first : first + LOGIT_ROWS]), self._logits_of(last_rows[first : first + LOGIT_ROWS])
 
-    def repeat(self, token_ids: Sequence[int]) -> Tensor:
-        """The logits of the latest plan's sequences at their next position. For a CPU's only rank, and a row each."""
-        rows = len(token_ids)
-        progress.tick()
-        self._inputs.move_on(token_ids)
-        self._selected[:rows].copy_(self._body(rows))
-        return self._head(rows)
+    def stage(self, plan: Plan) -> None:
+        """All that `run` does before the layers, for the repeater to go on from."""
+        self.encodings.work(plan)
+        self._stage(plan, ())
 
     def _logits_of_drafts(self) -> Iterator[tuple[Drawing, Tensor]]:
         """Every sequence's first row, then every second, and so on. There are LOGIT_ROWS at most."""
@@ -105,14 +108,15 @@ class Runner:
         for layer, part in zip(layers, logits.split(list(map(len, layers))), strict=True):
             yield Drawing([advances[index].job_id for index in layer]), part
 
-    def _advance(self, plan: Plan, drawn: Sequence[Tensor]) -> None:
+    def _stage(self, plan: Plan, drawn: Sequence[Tensor]) -> Work:
+        """Returns what runs the layers."""
         for copy in plan.copies:
             self._pools.copy(copy)
         size, replay = self._graphs.find(plan) or (0, None)
         rows = self._inputs.fill(plan.advances + [self._pools.padding] * (size - len(plan.advances)))
         self._fill_placeholders(plan, drawn)
         self.encodings.place(plan.advances)
-        self._hidden = self._body(rows) if replay is None else replay()
+        return replay or partial(self._body, rows)
 
     def _logits_of(self, rows: Sequence[int]) -> Tensor:
         torch.index_select(self._hidden, 0, upload(rows, self._device, np.int64), out=self._selected[: len(rows)])

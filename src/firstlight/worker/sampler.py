@@ -50,10 +50,10 @@ class Drawn:
         token_ids = self._on_host.tolist()
         scores = {row: each for rows, pending in self._scores for row, each in zip(rows, pending.read(), strict=True)}
         states = self._states.items()
-        return [_accept(state, token_ids[row], scores.get(row)) for row, state in states if not state.has_ended]
+        return [accept_token(state, token_ids[row], scores.get(row)) for row, state in states if not state.has_ended]
 
 
-def _accept(state: SamplingState, token_id: int, scores: Scores | None) -> Update:
+def accept_token(state: SamplingState, token_id: int, scores: Scores | None) -> Update:
     if state.failure or (token_id == NOT_FINITE and state.job.media):
         return Update(state.job.id, error=state.failure or _NOT_FINITE_WITH_MEDIA, refused=state.is_refused)
     if error := (state.constraint and state.constraint.error) or _FAILURES.get(token_id):
@@ -109,7 +109,7 @@ class Sampler:
             return drawn.accept()
         self._mask_padding(logits)
         token_ids = self._kernels.sample(logits, [state.draw() for state in plain])
-        return [_accept(state, token_id, None) for state, token_id in zip(plain, token_ids, strict=True)]
+        return [accept_token(state, token_id, None) for state, token_id in zip(plain, token_ids, strict=True)]
 
     def score_prompt(self, logits: Tensor, state: SamplingState, positions: range) -> PendingScores:
         token_ids = upload(list(state.job.prompt[positions.start : positions.stop]), logits.device, np.int32)

@@ -39,12 +39,12 @@ class SamplingState:
         if self.constraint is not None:
             self.constraint.append(token_id)
 
-    def draw(self) -> Draw:
-        """The random number depends on the seed and the position, and on nothing else."""
+    def draw(self, ahead: int = 0) -> Draw:
+        """For its next token, or one so many later. The random number depends on the seed and the position alone."""
         sampling = self.sampling
         if sampling.temperature == 0:
             return Draw(0.0)
-        key = struct.pack("<Qq", sampling.seed, len(self.job.prompt) + len(self.output))
+        key = struct.pack("<Qq", sampling.seed, len(self.job.prompt) + len(self.output) + ahead)
         bits = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little")
         return Draw(sampling.temperature, sampling.min_p, sampling.top_k, sampling.top_p, (bits >> 11) / 2**53)
 

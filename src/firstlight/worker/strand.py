@@ -18,6 +18,11 @@ class Strand:
         self._failure: Update | None = None
         self._advance, self._most_tokens = advance, most_tokens
 
+    @property
+    def num_passes_left(self) -> int:
+        """Without drafts."""
+        return min(self.room + 1, self._most_tokens - len(self.update.token_ids))
+
     def next_advance(self, draft: list[int]) -> Advance:
         start, token_ids = self._advance.start + len(self.update.token_ids), [self.state.output[-1], *draft]
         return structs.replace(self._advance, start=start, token_ids=token_ids, num_drafts=len(draft), ahead=0)

@@ -1,5 +1,6 @@
 """The C++ rungs."""
 
+import functools
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -306,6 +307,11 @@ class NativeKernels(NativeEncoderKernels):
         self._call(c.Sample(self._bind.address(logits, rows, vocab), *addresses, vocab), rows)
         return token_ids.tolist()
 
+    def draw_into(self, logits: Tensor, draws: Tensor, token_ids: Tensor) -> None:
+        address, (rows, vocab) = self._bind.address, logits.shape
+        inputs = address(logits, rows, vocab), address(draws, rows, len(Draw._fields), dtype=torch.float64)
+        self._call(c.Sample(*inputs, address(token_ids, rows, dtype=torch.int32), vocab), rows)
+
     def rank(self, logits: Tensor, token_ids: Sequence[int], top: int) -> Ranking:
         rows, vocab = len(token_ids), logits.shape[1]
         assert 0 <= top <= vocab
@@ -337,15 +343,19 @@ class NativeKernels(NativeEncoderKernels):
         finally:
             self._bind.tape = None
         segments = tape.segments()
+        first_rows = functools.cache(lambda rows: result[:rows])  # with cold caches, a slice takes 50 microseconds
 
-        def replay(rows: int, _owner: Tape = tape) -> Tensor:
+        def replay(rows: int) -> Tensor:
             assert rows <= max_rows
+            if self._bind.tape is not None:
+                self._bind.tape.include(tape)
+                return first_rows(rows)
             for segment in segments:
                 if isinstance(segment, CallOut):
                     segment(rows)
                 else:
                     self._run(segment, rows)
-            return result[:rows]
+            return first_rows(rows)
 
         return replay
 

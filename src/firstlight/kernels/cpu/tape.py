@@ -59,6 +59,10 @@ class Tape(TorchDispatchMode):
     def call_out(self, action: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
         self.operations.append(CallOut(action, tuple(map(self._without_loan, tensors))))
 
+    def include(self, other: "Tape") -> None:
+        self.operations += other.operations
+        self._borrowed.append(other)
+
     def segments(self) -> "list[Array[Structure] | CallOut]":
         """The call-outs, and between them the native calls that can be made at once."""
         segments: list[Array[Structure] | CallOut] = []
