@@ -323,6 +323,24 @@ struct PoolTexts {
   PoolingMode mode;
 };
 
+constexpr int64_t kMaxAdapterRank = 512;
+
+// What an adapter adds to one of several fused projections: scale * up * down * x.
+struct LowRank {
+  Matrix down;  // its outputs are the rank, which is 0 if the adapter leaves this projection alone
+  Matrix up;
+  double scale;
+  int64_t first_output;
+};
+
+struct AddAdapters {
+  Rows x;
+  const int32_t* slots;  // [rows]; negative for a row that has no adapter
+  const LowRank* table;  // [slots, parts]; it may change between calls
+  int64_t parts;
+  Rows out;  // added to
+};
+
 enum Op : int64_t {
   kPack,
   kPackCodes,
@@ -346,6 +364,7 @@ enum Op : int64_t {
   kDepthwise,
   kWriteContext,
   kAttendFully,
+  kAddAdapters,
   kAttendWithinTexts,
   kPoolTexts,
   kRoundWeights,

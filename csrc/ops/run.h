@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/adapters.h"
 #include "ops/attention.h"
 #include "ops/depthwise.h"
 #include "ops/full_attention.h"
@@ -48,6 +49,7 @@ inline void run(Context& context, const Call& call, int64_t rows) {
     case kDepthwise: return depthwise(context, *static_cast<const Depthwise*>(args), rows);
     case kWriteContext: return write_context(context, *static_cast<const WriteContext*>(args), rows);
     case kAttendFully: return attend_fully(context, *static_cast<const AttendFully*>(args), rows);
+    case kAddAdapters: return add_adapters(context, *static_cast<const AddAdapters*>(args), rows);
     case kAttendWithinTexts: return attend_within_texts(context, *static_cast<const AttendWithinTexts*>(args), rows);
     case kPoolTexts: return pool_texts(context, *static_cast<const PoolTexts*>(args), rows);
   }

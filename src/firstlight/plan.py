@@ -69,6 +69,29 @@ class Medium(Struct, frozen=True):
         return f"Medium({self.kind}, {self.shape}, tokens {self.start} to {self.end})"
 
 
+class Factors(Struct, frozen=True, array_like=True):
+    """What a LoRA adapter adds to one matrix: scale * up @ down."""
+
+    rank: int
+    scale: float
+    dtype: str
+    down: bytes  # [rank, inputs]
+    up: bytes  # [outputs, rank]
+
+
+class Adapter(Struct, frozen=True, weakref=True):
+    key: bytes  # a SHA-256 of its factors. Equal keys give equal results
+    factors: dict[str, Factors]  # by their names in `config.adapters.targets`
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(each.down) + len(each.up) for each in self.factors.values())
+
+    def __repr__(self) -> str:
+        """Without its weights."""
+        return f"Adapter({self.key.hex()[:8]}, {len(self.factors)} projections)"
+
+
 class Job(Struct, frozen=True):
     """All that defines a sequence. With `output` filled in, it resumes where it left off."""
 
@@ -80,6 +103,11 @@ class Job(Struct, frozen=True):
     cache_salt: str | None = None
     boundaries: tuple[int, ...] = ()  # offsets into the prompt at which a later one may part from it, in order
     media: tuple[Medium, ...] = ()  # in order
+    adapter: Adapter | None = None
+
+    @property
+    def adapter_key(self) -> bytes | None:
+        return None if self.adapter is None else self.adapter.key
 
     @property
     def prompt(self) -> Sequence[int]:
@@ -121,6 +149,7 @@ class Advance(Struct, frozen=True, omit_defaults=True):
     rope_shift: int = 0  # by the media that end before these tokens
     ahead: int = 0  # so many more positions have blocks, and the worker may go on into them with the tokens it draws
     num_drafts: int = 0  # its last tokens are guesses, and the row before each is sampled too
+    adapter_slot: int | None = None
 
 
 class Copy(Struct, frozen=True):
@@ -140,11 +169,17 @@ class Encode(Struct, frozen=True):
     until: int | None  # it stops once it has taken so many multiplies in all; None: at its end
 
 
+class AdapterLoad(Struct, frozen=True):
+    slot: int
+    adapter: Adapter
+
+
 class Plan(Struct, frozen=True, omit_defaults=True):
     copies: list[Copy]  # made in order, before anything is computed
     advances: list[Advance]
     dropped: tuple[int, ...] = ()  # encodings that are of no more use, finished, under way or never begun
     encodes: tuple[Encode, ...] = ()  # in order, after those are dropped and before the advances
+    adapter_loads: tuple[AdapterLoad, ...] = ()  # made before the advances
 
     @property
     def is_empty(self) -> bool:

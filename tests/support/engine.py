@@ -35,12 +35,20 @@ def new_core(model, kernels=None, **options):
     return Core(engine_config(model, **options), kernels)
 
 
-def job(prompt, job_id=0, *, output=(), cache_salt=None, priority=0, boundaries=(), media=(), **sampling):
+def job(prompt, job_id=0, *, output=(), cache_salt=None, priority=0, boundaries=(), media=(), adapter=None, **sampling):
     """Each of the media has its `start` set."""
     defaults = {"seed": 0, "max_tokens": 1, "temperature": 0.0}
     settings = Sampling(**defaults | sampling)
     return Job(
-        job_id, pack_tokens(prompt), settings, list(output), priority, cache_salt, tuple(boundaries), tuple(media)
+        job_id,
+        pack_tokens(prompt),
+        settings,
+        list(output),
+        priority,
+        cache_salt,
+        tuple(boundaries),
+        tuple(media),
+        adapter=adapter,
     )
 
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, structs
 
+from firstlight.config.adapters import AdapterLimits
 from firstlight.config.memory_plan import MemoryPlan
 from firstlight.config.parallel import Place, Seat
 from firstlight.config.sharding import Share
@@ -44,6 +45,7 @@ class EngineConfig(Struct, frozen=True):
     place: Place = Place()
     num_scheduler_steps: int = 1
     speculation: Speculation | None = None
+    adapters: AdapterLimits | None = None  # None without `--enable-lora`
     logits_processors: tuple[str, ...] = ()  # as `module:Class`
     names: tuple[str, str] = ("", "")  # of the model and the tokenizer, as given
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.host import KERNELS_VARIABLE
+from firstlight.engine.adapters import SentAdapters
 from firstlight.engine.agreement import Overruled
 from firstlight.engine.death import Death
 from firstlight.engine.jobs import Bans, Held, Listener, new_canary
@@ -74,6 +75,7 @@ class EngineClient:
         self._may_live = threading.Event()  # cleared while a sleep keeps the engine's processes away
         self._may_live.set()
         self._delivering = threading.Lock()  # taken before `_lock`, so that nothing follows a job's last update
+        self._adapters = SentAdapters()
         self._recovery = Recovery(self._prefix)
         self._canary_id: int | None = None
         self._deaths: deque[Death] = deque(maxlen=10)
@@ -232,7 +234,8 @@ class EngineClient:
         else:
             jobs, self._unsent = [held.resumed() for held in self._unsent.values()], {}
         if jobs:
-            self._ranks.send(Submit.of(jobs))
+            unfinished = (held.job for held in self._held.values())
+            self._ranks.send(Submit.of(*self._adapters.shorten(jobs, unfinished)))
         self._ranks.has_jobs = bool(self._held) and not self._is_paused
 
     def _drop(self, job_id: int) -> Held | None:
@@ -285,6 +288,7 @@ class EngineClient:
                 self._released = self._retire()
             if self._is_paused:
                 self._ranks.send(Pause(True))
+            self._adapters = SentAdapters(config.adapters.num_kept if config.adapters else 0)
             self._unsent = self._held.copy()
             self._dispatch()
 

@@ -13,6 +13,7 @@ import torch
 from firstlight import progress
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.host import pin_to
+from firstlight.engine.adapters import ReceivedAdapters
 from firstlight.engine.core import Core
 from firstlight.engine.messages import (
     Abort,
@@ -146,6 +147,7 @@ class Loop:
 
     def _serve(self, core: Core) -> None:
         announced: list[int] = []
+        adapters = ReceivedAdapters()
 
         def announce(job_ids: list[int], *, always: bool = False) -> None:
             nonlocal announced
@@ -163,7 +165,7 @@ class Loop:
             match self._inbox.get():
                 case Submit(jobs) as submit:
                     announce([job.id for job in jobs])
-                    for job in submit.whole_jobs():
+                    for job in adapters.restore(submit.whole_jobs(), submit.forgotten_adapters):
                         core.add(job)
                 case Abort(job_ids):
                     for job_id in job_ids:

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -50,9 +50,10 @@ class Submit(Struct, tag=True):
     """A medium's data comes only where its key first does: the `n` choices of a request all have the same."""
 
     jobs: list[Job]
+    forgotten_adapters: list[bytes] = []  # see engine/adapters.py
 
     @classmethod
-    def of(cls, jobs: list[Job]) -> "Submit":
+    def of(cls, jobs: list[Job], forgotten_adapters: Sequence[bytes] = ()) -> "Submit":
         sent: set[bytes] = set()
 
         def once(medium: Medium) -> bytes:
@@ -60,7 +61,7 @@ class Submit(Struct, tag=True):
             sent.add(medium.key)
             return data
 
-        return cls([_with_data(job, once) for job in jobs])
+        return cls([_with_data(job, once) for job in jobs], list(forgotten_adapters))
 
     def whole_jobs(self) -> list[Job]:
         known: dict[bytes, bytes] = {}
@@ -123,6 +124,8 @@ class Stats(Struct, frozen=True):
     num_preemptions: int = 0
     num_computed_tokens: int = 0
     drafts: DraftCounts | None = None
+    running_adapters: tuple[bytes, ...] = ()  # by key
+    waiting_adapters: tuple[bytes, ...] = ()
 
 
 class Ready(Struct, tag=True):

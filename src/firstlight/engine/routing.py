@@ -79,8 +79,9 @@ class Router:
         self._replicas[replica].chunks.clear()
 
     def _chunks(self, job: Job) -> list[int]:
-        """A hash for each whole chunk of the prompt, which covers the salt, and all tokens and media up to its end."""
-        size, chain, hashes = 4 * CHUNK_TOKENS, hash((job.cache_salt is None, job.cache_salt or "")), []
+        """A hash for each whole chunk of the prompt: of the salt, the adapter, and all up to its end."""
+        size, hashes = 4 * CHUNK_TOKENS, []
+        chain = hash((job.cache_salt is None, job.cache_salt or "", job.adapter_key or b""))
         keys: dict[int, bytes] = {}  # of the media that start in each chunk
         for medium in job.media:
             keys[medium.start // CHUNK_TOKENS] = keys.get(medium.start // CHUNK_TOKENS, b"") + medium.key

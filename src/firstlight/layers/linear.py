@@ -4,7 +4,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from firstlight.config.adapters import AdapterLimits
 from firstlight.config.sharding import Cut
+from firstlight.kernels.adapters import AdapterBank, BankShape
 from firstlight.kernels.interface import Matrix
 from firstlight.layers.base import Backend, Elsewhere, Layer, Portion, Projections, Side, Wanted, Weight, tensor_weight
 from firstlight.layers.exchange import add_up, join, widen
@@ -39,6 +41,8 @@ class Linear(Layer):
         self.fused = Fused(held, len(self._portions[0].inputs), self.widths, gated=gated)
         self.bias = torch.zeros(sum(self.widths), device=self.kernels.device) if bias else None
         self._dense_writers = self.fused.allocate([None] * len(self.widths)) if dtype else None
+        self._gated = gated
+        self._adapters: tuple[AdapterBank, Tensor] | None = None
 
     @property
     def matrix(self) -> Matrix:
@@ -46,17 +50,38 @@ class Linear(Layer):
         (matrix,) = self.fused.matrices
         return matrix
 
+    def take_adapters(self, limits: AdapterLimits, row_slots: Tensor) -> AdapterBank:
+        """Before it is loaded. From then on, each row also gets the product of the adapter that `row_slots` names."""
+        assert not self.fused.matrices
+        self.fused.gated = False  # an adapter comes before the activation
+        shape = BankShape(
+            self.fused.inputs, self.widths, limits.num_slots, limits.max_rank, getattr(torch, limits.dtype)
+        )
+        bank = self.kernels.new_adapter_bank(shape)
+        self._adapters = bank, row_slots
+        return bank
+
     def forward(self, x: Tensor) -> Tensor:
         matrices = self.fused.matrices
         if len(matrices) == 1:
-            return self.kernels.linear(x, matrices[0], self.bias)
-        sizes = [matrix.outputs for matrix in matrices]
-        y = self.kernels.linears(x, matrices, [None] * len(sizes) if self.bias is None else self.bias.split(sizes))
-        return self.kernels.silu_multiply(y[:, : sizes[0]], y[:, sizes[0] :]) if self.fused.gated else y
+            y = self.kernels.linear(x, matrices[0], self.bias)
+        else:
+            sizes = [matrix.outputs for matrix in matrices]
+            y = self.kernels.linears(x, matrices, [None] * len(sizes) if self.bias is None else self.bias.split(sizes))
+        if self._adapters is not None:
+            bank, row_slots = self._adapters
+            bank.add(x, row_slots[: len(x)], y)
+        if self._gated and not matrices[0].gated:
+            return self.kernels.silu_multiply(y[:, : self.widths[0]], y[:, self.widths[0] :])
+        return y
+
+    def portions_at(self, path: str) -> dict[str, Portion]:
+        """What this shard holds of each part, by the checkpoint's name for its module."""
+        return dict(zip(self._modules_at(path), self._portions, strict=True))
 
     def weights(self, path: str) -> Iterator[Wanted]:
         modules = self._modules_at(path)
-        portions = {f"{module}.weight": portion for module, portion in zip(modules, self._portions, strict=True)}
+        portions = {f"{module}.weight": portion for module, portion in self.portions_at(path).items()}
         if self._dense_writers is None:
             yield Projections(portions, self.fused.allocate)
         else:

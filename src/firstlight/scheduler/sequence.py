@@ -21,7 +21,7 @@ class Reason(Enum):
 class Origin(NamedTuple):
     """All but its tokens on which a sequence's cache depends."""
 
-    cache_salt: str | None
+    root_hash: bytes  # of the salt and the adapter
     marks: tuple[tuple[int, bytes], ...]  # each medium's start and key
 
 
@@ -29,7 +29,7 @@ class Sequence:
     def __init__(self, job: Job, block_size: int, num_pools: int) -> None:
         self.job = job
         self.token_ids = array("i", job.packed_prompt) + array("i", job.output)
-        self.origin = Origin(job.cache_salt, tuple((medium.start, medium.key) for medium in job.media))
+        self.origin = Origin(_root_hash(job), tuple((medium.start, medium.key) for medium in job.media))
         self.media = Media(job)
         self.is_running = False
         self.is_spoiled = False  # by an encoding that failed
@@ -38,10 +38,10 @@ class Sequence:
         self.num_cached: int | None = None  # prompt tokens found in the cache when first admitted
         self.block_tables: list[list[int]] = [[] for _ in range(num_pools)]
         self.state_slot: int | None = None
+        self.adapter_slot: int | None = None
         self.stops: dict[int, Reason] = {}  # positions ahead at which a step must end, to save the state
         self.leader: tuple[Sequence, int] | None = None  # waits until that one has committed so many tokens
         self._block_size = block_size
-        self._root_hash = _root_hash(job.cache_salt)
         self._hashes: list[bytes] = []
         # Position p scores prompt token p + 1. The scores went out with the first token, if it has.
         wants_scores = job.sampling.prompt_logprobs is not None and not job.output
@@ -96,18 +96,18 @@ class Sequence:
         return self.unscored.start if self.unscored else len(self.token_ids) - 1
 
     def block_hashes(self) -> list[bytes]:
-        """One per full block. Each covers the salt, and every token and medium up to the end of its block."""
+        """One per full block. Each covers the salt, the adapter, and every token and medium up to its end."""
         size, hashes = self._block_size, self._hashes
         for start in range(len(hashes) * size, len(self.token_ids) - size + 1, size):
-            parent = self._with_media(hashes[-1] if hashes else self._root_hash, start, start + size)
+            parent = self._with_media(hashes[-1] if hashes else self.origin.root_hash, start, start + size)
             tokens = self.token_ids[start : start + size].tobytes()
             hashes.append(hashlib.sha256(b"block:" + parent + tokens).digest())
         return hashes
 
     def prefix_hash(self, position: int) -> bytes:
-        """Covers the salt and all before `position`. At the end of a block, it is that block's hash."""
+        """Covers the salt, the adapter and all before `position`. At the end of a block, it is that block's hash."""
         index, rest = divmod(position, self._block_size)
-        parent = self.block_hashes()[index - 1] if index else self._root_hash
+        parent = self.block_hashes()[index - 1] if index else self.origin.root_hash
         if rest == 0:
             return parent
         parent = self._with_media(parent, position - rest, position)
@@ -127,5 +127,6 @@ class Sequence:
         return parent
 
 
-def _root_hash(salt: str | None) -> bytes:
-    return hashlib.sha256(b"unsalted" if salt is None else b"salt:" + salt.encode()).digest()
+def _root_hash(job: Job) -> bytes:
+    salted = hashlib.sha256(b"unsalted" if job.cache_salt is None else b"salt:" + job.cache_salt.encode()).digest()
+    return salted if job.adapter is None else hashlib.sha256(b"adapter:" + salted + job.adapter.key).digest()

@@ -15,7 +15,7 @@ MIN_FORK_GAIN = 16
 def shared_length(sequence: Sequence, token_ids: "array[int]", origin: Origin, at_least: int) -> int:
     """How many tokens the two have in common, or 0 if that is less than `at_least`."""
     ours, last = sequence.token_ids, slice(max(0, at_least - MIN_GAIN), at_least)
-    if origin.cache_salt != sequence.job.cache_salt or ours[last] != token_ids[last]:
+    if origin.root_hash != sequence.origin.root_hash or ours[last] != token_ids[last]:
         return 0
     length = bisect_left(range(1, min(len(ours), len(token_ids)) + 1), True, key=lambda n: ours[:n] != token_ids[:n])
     length = min([length, *(start for start, _ in set(origin.marks) ^ set(sequence.origin.marks))])

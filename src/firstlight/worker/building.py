@@ -1,5 +1,6 @@
 """From a spec to a model with its weights."""
 
+from collections.abc import Callable
 from pkgutil import resolve_name
 
 import torch
@@ -16,7 +17,10 @@ from firstlight.models.base import CausalModel
 from firstlight.parallel.group import Group
 
 
-def build_model(config: EngineConfig, kernels: Kernels, group: Group) -> CausalModel:
+def build_model(
+    config: EngineConfig, kernels: Kernels, group: Group, prepare: Callable[[CausalModel], None] | None = None
+) -> CausalModel:
+    """`prepare` gets the model before it has its weights."""
     backend = Backend(kernels, getattr(torch, config.dtype), group, config.share)
     with progress.by_cpu_time():  # a plugin, or transformers, counts nothing
         model_class = _import_class(config.spec.model_class)
@@ -24,6 +28,8 @@ def build_model(config: EngineConfig, kernels: Kernels, group: Group) -> CausalM
             reason = f"its class {quote(config.spec.model_class)} does not extend `Decoder`"
             raise cannot_split(config.spec.architecture, config.place.split, reason)
         model = model_class(backend, config.spec)
+        if prepare is not None:
+            prepare(model)
     if not model.loads_itself:
         load_weights(model, config.weights)
     return model

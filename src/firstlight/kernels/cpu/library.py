@@ -101,6 +101,8 @@ WriteContext = _struct("WriteContext", context=FullContext, k=Rows, v=Rows, firs
 AttendFully = _struct("AttendFully", context=FullContext, q=Rows, out=Rows)
 AttendWithinTexts = _struct("AttendWithinTexts", qkv=Rows, positions=_ptr, out=Rows, heads=_int, head_dim=_int)
 PoolTexts = _struct("PoolTexts", x=Rows, positions=_ptr, width=_int, mode=_int)
+LowRank = _struct("LowRank", down=Matrix, up=Matrix, scale=c_double, first_output=_int)
+AddAdapters = _struct("AddAdapters", x=Rows, slots=_ptr, table=_ptr, parts=_int, out=Rows)
 Call = _struct("Call", op=_int, args=_ptr)
 
 _OPS = (
@@ -126,6 +128,7 @@ _OPS = (
     Depthwise,
     WriteContext,
     AttendFully,
+    AddAdapters,
     AttendWithinTexts,
     PoolTexts,
     RoundWeights,

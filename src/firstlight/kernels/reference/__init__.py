@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from firstlight.kernels.adapters import AdapterBank, BankShape
 from firstlight.kernels.interface import Context, Kernels, Layout, Matrix
-from firstlight.kernels.reference import attention, encoders, matrices, moe, recurrent, rows, sampling
+from firstlight.kernels.reference import adapters, attention, encoders, matrices, moe, recurrent, rows, sampling
 
 
 class TorchKernels(Kernels):
@@ -20,6 +21,9 @@ class TorchKernels(Kernels):
 
     def new_context(self, tokens: int, heads: int, head_dim: int, dtype: torch.dtype = torch.float32) -> Context:
         return encoders.new_context(tokens, heads, head_dim, dtype, self.device)
+
+    def new_adapter_bank(self, shape: BankShape) -> AdapterBank:
+        return adapters.TorchBank(shape, self.device)
 
     write_rows = staticmethod(matrices.write_rows)
     write_codes = staticmethod(matrices.write_codes)
