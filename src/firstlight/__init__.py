@@ -12,21 +12,43 @@ if TYPE_CHECKING:
     from firstlight.llm import LLM
     from firstlight.offline.arguments import AsyncEngineArgs, EngineArgs
     from firstlight.offline.llm_engine import LLMEngine
-    from firstlight.outputs import CompletionOutput, Logprob, RequestOutput
+    from firstlight.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        PoolingOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from firstlight.pooling_params import PoolingParams
     from firstlight.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLMEngine",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
     "Logprob",
     "ModelRegistry",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -43,6 +65,15 @@ _HOMES = {
     "Logprob": "outputs",
     "ModelRegistry": "config.families.registry",
     "RequestOutput": "outputs",
+    "ClassificationOutput": "outputs",
+    "ClassificationRequestOutput": "outputs",
+    "EmbeddingOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
+    "PoolingOutput": "outputs",
+    "PoolingRequestOutput": "outputs",
+    "ScoringOutput": "outputs",
+    "ScoringRequestOutput": "outputs",
+    "PoolingParams": "pooling_params",
     "SamplingParams": "sampling_params",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,14 @@ from msgspec import structs
 from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
+from firstlight.config.families.pooled import pooled_family
 from firstlight.config.gguf.model import GgufModel
 from firstlight.config.host import Memory, count_threads, find_memory
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Place, Seat
+from firstlight.config.pooling import read_pooling
 from firstlight.config.quantization import Quantization, read_quantization, settle_products
 from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
@@ -42,10 +45,17 @@ class Model:
         self._gguf = gguf = None if config else GgufModel.find(self.source, options)
         stored = config or (gguf.config if gguf else _read_config(self.source))
         self.config = read_model_config(stored, options.hf_overrides or {})
-        architecture, self.family = find_family(self.config, self.source, options)
+        self.pooling = pooling = read_pooling(self.config, self.source, options)
+        if pooling is None:
+            architecture, self.family = find_family(self.config, self.source, options)
+        else:
+            architecture = pooling.architecture
+            self.family = pooled_family(architecture, self.config, pooling.spec)
         if self.family.model_class == HOSTED_CLASS and options.split.num_ranks > 1:
             raise cannot_split(architecture, options.split, "it is served by transformers' modules")
         spec = self.family.read_spec(self.config)
+        if spec.is_bidirectional and options.split.num_ranks > 1:
+            raise cannot_split(architecture, options.split, "it is an encoder")
         encoder = self._read_encoder()
         self.spec = structs.replace(
             spec, encoder=encoder, architecture=architecture, model_class=self.family.model_class
@@ -78,6 +88,8 @@ class Model:
         vocabulary = vocabulary or Vocabulary(spec.vocab_size)
         eos = tuple(token for token in dict.fromkeys((*vocabulary.eos_token_ids, *more_eos)) if token < spec.vocab_size)
         context = self._context(vocabulary.max_length)
+        if spec.is_bidirectional:
+            options = _for_whole_texts(options, context)
         seats = seats or _equal_seats(options.split.num_ranks)
         quantization = self._settle_products(on_gpu=seats[0].gpu is not None)
         shares = [Share.at(Place(options.split, rank), quantization) for rank in range(options.split.num_ranks)]
@@ -154,18 +166,27 @@ class Model:
             return self._options.dtype
         if self.config.dtype in ("bfloat16", "float16"):
             return str(self.config.dtype)
+        if self.spec.is_bidirectional:  # close scores keep their order better, and such weights are small
+            return "float16"
         logger.info("holding the weights as bfloat16; `--dtype float32` keeps a float32 checkpoint exact")
         return "bfloat16"
 
     def _context(self, tokenizer_limit: int | None) -> int:
         asked, limit = self._options.max_model_len, self.spec.max_positions
         if asked is None or asked == -1:
+            if self.pooling and self.pooling.max_length:
+                return min(limit, self.pooling.max_length)
             stretched = any(rope.kind in ("linear", "yarn") for rope in self.spec.ropes)
             return limit if stretched else min(limit, tokenizer_limit or limit)
         if asked > limit and self.spec.model_class == HOSTED_CLASS:
             raise OptionError(
                 f"`--max-model-len` is {asked}, and through transformers this model is limited to {limit} tokens",
                 note="that is its own limit or, with `longrope`, its original length",
+                hint=f"pass `--max-model-len {limit}`",
+            )
+        if asked > limit and self.spec.is_bidirectional:
+            raise OptionError(
+                f"`--max-model-len` is {asked}, and the model has a table of {limit} positions",
                 hint=f"pass `--max-model-len {limit}`",
             )
         if asked > limit and not is_switched_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
@@ -184,6 +205,13 @@ def _read_config(source: Source) -> dict[str, Any]:
             kind="model-path-not-found",
         )
     return read_json(path)
+
+
+def _for_whole_texts(options: EngineOptions, context: int) -> EngineOptions:
+    if options.max_num_batched_tokens < context:
+        logger.info("an encoder takes a text in one step, so `--max-num-batched-tokens` is raised to %d", context)
+    step_tokens = max(options.max_num_batched_tokens, context)
+    return replace(options, max_num_batched_tokens=step_tokens, enable_prefix_caching=False)
 
 
 def _equal_seats(count: int) -> list[Seat]:

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from firstlight.engine.replicas import Replicas
+from firstlight.exceptions import ValidationError
 from firstlight.frontend.beams import BeamGeneration, BeamSearch, check_beam_search
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
 from firstlight.frontend.grammars import Grammars
 from firstlight.frontend.jobs import JobMaker
 from firstlight.frontend.model_info import ModelInfo
+from firstlight.frontend.pooling import Pooler
 from firstlight.frontend.prompts import Prompt, PromptReader
 from firstlight.log import format_bytes, logger
 from firstlight.plan import Update
@@ -33,6 +35,7 @@ class Frontend:
         self.prompts = PromptReader(info, config)
         self.grammars = Grammars(config, info.grammar_settings)
         self._jobs = JobMaker(info, config, self.prompts, self.grammars, engine.new_id)
+        self._pooler = Pooler(info, config, self.prompts, self._jobs) if info.model.pooling else None
         logger.info(
             "loading %s: %s of %s weights, %s",
             info.options.model,
@@ -67,6 +70,14 @@ class Frontend:
         num_token_ids = min(config.vocabulary.size, config.spec.vocab_size)
         generation.search = BeamSearch(self.engine, jobs[0], params.n, penalty, num_token_ids)
         return generation
+
+    def require_pooler(self, task: str | None = None) -> Pooler:
+        """Refuses a model that cannot do the task or, without one, any pooling."""
+        if self._pooler is None:
+            hint = "serve an embedding model or a classifier, or start with `--convert embed`"
+            raise ValidationError("this model generates text, and does not embed or classify", param="model", hint=hint)
+        self._pooler.check_task(task)
+        return self._pooler
 
     def submit(self, generations: Sequence[Generation], listener: OutputListener) -> None:
         """`listener` is called on another thread with each addition, up to a choice's finish reason."""

@@ -1,16 +1,20 @@
 """Streaming from asyncio code."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from contextlib import aclosing, suppress
 from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
+from firstlight.frontend.generation import Handling
 from firstlight.inputs import PromptType
 from firstlight.offline.arguments import EngineArgs, options_of
+from firstlight.offline.pooling import as_tensor, output_of, reading_of
 from firstlight.offline.session import Loaded, Session
-from firstlight.offline.streams import Requests
-from firstlight.outputs import RequestOutput
+from firstlight.offline.streams import Request, Requests, Stream
+from firstlight.outputs import PoolingOutput, PoolingRequestOutput, RequestOutput
+from firstlight.pooling_params import PoolingParams
 from firstlight.sampling_params import SamplingParams
 
 
@@ -40,29 +44,33 @@ class AsyncLLM(Loaded):
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields as `output_kind` asks, up to an output that is `finished`. Closing or cancelling it aborts."""
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
-
-        def on_news() -> None:
-            with suppress(RuntimeError):  # the loop has been closed
-                loop.call_soon_threadsafe(news.set)
-
-        request = self._requests.open(request_id)
-        try:
-            arguments = prompt, sampling_params, lora_request, tokenization_kwargs, priority
-            stream = await asyncio.to_thread(self._requests.prepare, request, *arguments)
-            self._requests.submit(request, stream, on_news)
-            finished = False
-            while not finished:
-                await news.wait()
-                news.clear()
-                output = stream.take()
-                if output.error is not None:
-                    raise copy(self._frontend.engine.failure or output.error)
-                if finished := output.finished:
-                    self._requests.close(request)
+        arguments = prompt, sampling_params, lora_request, tokenization_kwargs, priority
+        async with aclosing(self._follow(request_id, lambda each: self._requests.prepare(each, *arguments))) as outputs:
+            async for output in outputs:
                 yield output
-        finally:
-            self._requests.close(request)
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        lora_request: None = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[PoolingRequestOutput[PoolingOutput], None]:
+        """Yields the one output of `LLM.encode`, or none if it is aborted."""
+        pooler, results = self._frontend.require_pooler(), []
+        reading = replace(reading_of(tokenization_kwargs, lora_request), handling=Handling(priority))
+
+        def prepare(request: Request) -> Stream:
+            results.extend(pooler.pool([prompt], [pooling_params], reading))
+            return Stream(request.id, results[0].generations[0], None)
+
+        async with aclosing(self._follow(request_id, prepare)) as outputs:
+            async for output in outputs:
+                if output.finished and results[0].generations[0].choices[0].output.pooled:
+                    yield output_of(PoolingRequestOutput, request_id, results[0], as_tensor)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each request's last output has the finish reason `abort`."""
@@ -100,3 +108,29 @@ class AsyncLLM(Loaded):
 
     def shutdown(self, timeout: float | None = None) -> None:
         self.close()
+
+    async def _follow(
+        self, request_id: str, prepare: Callable[[Request], Stream]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_news() -> None:
+            with suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(news.set)
+
+        request = self._requests.open(request_id)
+        try:
+            stream = await asyncio.to_thread(prepare, request)
+            self._requests.submit(request, stream, on_news)
+            finished = False
+            while not finished:
+                await news.wait()
+                news.clear()
+                output = stream.take()
+                if output.error is not None:
+                    raise copy(self._frontend.engine.failure or output.error)
+                if finished := output.finished:
+                    self._requests.close(request)
+                yield output
+        finally:
+            self._requests.close(request)

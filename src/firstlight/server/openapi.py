@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
+from firstlight.server import openapi_pooling
 from firstlight.server.dialects.schemas import (
     AnthropicError,
     AnthropicMessage,
@@ -122,6 +123,7 @@ _POSTS: dict[str, tuple[str, Any, Json]] = {
         _CHAT | {"max_tokens": 1},
     ),
     "/v1/messages/count_tokens": ("Count the tokens of a prompt.", InputTokens, {"messages": _CHAT["messages"]}),
+    **openapi_pooling.POSTS,
     "/tokenize": ("Text or messages to token ids.", Tokens, {"prompt": "Once upon a"}),
     "/detokenize": ("Token ids to text.", Detokenized, {"tokens": [100, 200]}),
     "/v1/audio/transcriptions": ("Write down what is said in a recording.", Transcript, {"response_format": "json"}),
@@ -171,7 +173,7 @@ def document(requests: Mapping[str, type], *, root_path: str | None, guarded: bo
         summary, reply, example = _POSTS[path]
         replies: Json = {"application/json": {"schema": schemas[reply]}}
         body: Json = {"application/json": {"schema": schemas[request], "example": example}}
-        if path.startswith("/v1") and reply is not InputTokens:
+        if path.startswith("/v1") and reply is not InputTokens and path not in openapi_pooling.POSTS:
             replies["text/event-stream"] = {}
         if reply is Transcript:
             replies |= {"text/plain": {}, "text/vtt": {}}

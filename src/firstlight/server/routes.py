@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from firstlight.frontend.media.parts import parts_of_chat
-from firstlight.server import openapi, requests
+from firstlight.server import openapi, pooling, requests
 from firstlight.server.audio import TASKS, AudioRoutes
 from firstlight.server.audio_request import AudioRequest
 from firstlight.server.body import Bodies
@@ -38,6 +38,7 @@ _POSTS: dict[str, tuple[type[requests.Request], Callable[..., ASGIApp]]] = {
     "/v1/responses/input_tokens": (ResponsesRequest, count_input_tokens),
     "/v1/messages": (MessagesRequest, MessagesReply),
     "/v1/messages/count_tokens": (CountRequest, count_message_tokens),
+    **pooling.POSTS,
     "/tokenize": (TokenizeRequest, tokenize),
     "/detokenize": (DetokenizeRequest, detokenize),
 }
@@ -62,7 +63,9 @@ class _Routes:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     async def openapi(self, _: Request) -> Response:
-        options, shapes = self._service.options, {path: shape for path, (shape, _) in _POSTS.items()}
+        options, pools = self._service.options, self._service.frontend.info.model.pooling
+        served = {*pooling.paths_served(pools), "/tokenize", "/detokenize"} if pools else _POSTS.keys() - pooling.POSTS
+        shapes = {path: shape for path, (shape, _) in _POSTS.items() if path in served}
         shapes |= dict.fromkeys(TASKS if self.audio.transcription else (), AudioRequest)
         return JsonResponse(openapi.document(shapes, root_path=options.root_path, guarded=bool(options.api_key)))
 
@@ -84,7 +87,7 @@ class _Routes:
 
     async def post(self, http: Request) -> ASGIApp:
         service, (shape, answer) = self._service, _POSTS[http.scope["path"]]
-        if issubclass(shape, requests.GenerationRequest | Dialect):
+        if issubclass(shape, requests.QueuedRequest | Dialect):
             service.check_room()  # before any work is spent on it
 
         def prepare(body: bytes) -> ASGIApp | requests.Request:
@@ -93,7 +96,7 @@ class _Routes:
             service.check_model(request.model)
             if isinstance(request, Dialect):
                 request = request.translate(service)
-            if isinstance(request, requests.GenerationRequest):
+            if isinstance(request, requests.QueuedRequest):
                 request.take_headers(http.headers)
                 request.check()
             parts = parts_of_chat(getattr(request, "messages", None)) if service.frontend.info.media else []
