@@ -237,6 +237,7 @@ class Update(Struct, omit_defaults=True):
     prompt_scores: list[Scores] | None = None  # for prompt[1:]; comes with the first token
     num_cached_tokens: int = 0
     started_at: float | None = None  # by time.monotonic, which all processes share; comes with the first token
+    pooled: bytes = b""  # float32, in place of any token, from a model that embeds or classifies
     finish_reason: FinishReason | None = None
     error: str | None = None
     refused: bool = False  # the error is the request's own doing
