@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
+from firstlight.kernels.adapters import NO_ADAPTER
 from firstlight.kernels.interface import Sequences
 from firstlight.kernels.transfers import upload
 from firstlight.plan import Advance, rope_shift
@@ -24,7 +25,7 @@ class Inputs:
         table_size = config.max_num_seqs * -(-memory.max_model_len // memory.block_size)
         self._device = device
         has_axes = config.spec.encoder is not None and any(rope.axes for rope in config.own_spec.ropes)
-        self._rows = np.zeros((7 if has_axes else 4, _aligned(config.max_num_batched_tokens)), np.int32)
+        self._rows = np.zeros((8 if has_axes else 5, _aligned(config.max_num_batched_tokens)), np.int32)
         self._tables = np.zeros((len(memory.pools), _aligned(table_size)), np.int32)
         self._device_rows, self._device_tables = (
             torch.from_numpy(each)
@@ -33,12 +34,14 @@ class Inputs:
             for each in (self._rows, self._tables)
         )
         self.token_ids, self.positions, self.table_starts, self.state_slots = self._device_rows[:4].unbind()
-        self.rope_positions = self._device_rows[4:] if has_axes else None
+        self.adapter_slots = self._device_rows[4]
+        self._has_adapters = config.adapters is not None
+        self.rope_positions = self._device_rows[5:] if has_axes else None
         self.block_tables = self._device_tables.unbind()  # one for each pool
         self._one_row_each = torch.arange(config.max_num_seqs + 1, dtype=torch.int32, device=device)
         self._advances: Sequence[Advance] = ()
         self._token_ids = memoryview(self._rows[0])
-        self._all_positions = [memoryview(each) for each in (self._rows[1], *self._rows[4:])]
+        self._all_positions = [memoryview(each) for each in (self._rows[1], *self._rows[5:])]
 
     def fill(self, advances: Sequence[Advance]) -> int:
         """Returns the count of rows. A device gets them when it has done all that it was given before."""
@@ -50,9 +53,11 @@ class Inputs:
             token_ids[rows] = advance.token_ids
             positions[rows] = range(advance.start, advance.start + len(advance.token_ids))
             if self.rope_positions is not None:
-                _fill_axes(self._rows[4:, rows], positions[rows], advance)
+                _fill_axes(self._rows[5:, rows], positions[rows], advance)
             if advance.state_slot is not None:
                 state_slots[rows] = advance.state_slot
+            if self._has_adapters:
+                self._rows[4, rows] = NO_ADAPTER if advance.adapter_slot is None else advance.adapter_slot
             if advance.block_tables:
                 table_starts[rows] = table_start
                 table_end = table_start + len(advance.block_tables[0])

@@ -17,6 +17,7 @@ from firstlight.kernels.interface import Forward, Kernels, Sequences
 from firstlight.kernels.transfers import upload
 from firstlight.parallel.group import Group
 from firstlight.plan import PLACEHOLDER, Effort, Plan
+from firstlight.worker.adapters import Adapters
 from firstlight.worker.building import build_model
 from firstlight.worker.decode_graphs import DecodeGraphs
 from firstlight.worker.encodings import Encodings
@@ -43,11 +44,12 @@ class Runner:
 
     def __init__(self, config: EngineConfig, kernels: Kernels, group: Group) -> None:
         self._group, self._device = group, kernels.device
-        self._model = build_model(config, kernels, group)
+        self._inputs = Inputs(config, kernels.device)
+        self._adapters = Adapters(config.adapters, self._inputs.adapter_slots)
+        self._model = build_model(config, kernels, group, self._adapters.attach)
         self.encodings = Encodings(self._model)
         self._takes_media = config.spec.encoder is not None and group.place.is_first_stage
         self._pools = Pools(config, kernels.device)
-        self._inputs = Inputs(config, kernels.device)
         self._selected = torch.empty(LOGIT_ROWS, config.spec.hidden_size, device=kernels.device)
         self._plan = Plan([], [])  # the latest
         self._hidden = self._selected[:0]  # the final state of each of its rows
@@ -112,6 +114,8 @@ class Runner:
         """Returns what runs the layers."""
         for copy in plan.copies:
             self._pools.copy(copy)
+        for load in plan.adapter_loads:
+            self._adapters.load(load)
         size, replay = self._graphs.find(plan) or (0, None)
         rows = self._inputs.fill(plan.advances + [self._pools.padding] * (size - len(plan.advances)))
         self._fill_placeholders(plan, drawn)

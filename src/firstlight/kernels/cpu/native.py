@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from firstlight.config.spec import DeltaNetSpec, KvSpec, LatentAttentionSpec, LightningSpec, RouterSpec
+from firstlight.kernels.adapters import AdapterBank, BankShape
 from firstlight.kernels.cpu import library as c
+from firstlight.kernels.cpu.adapters import NativeBank
 from firstlight.kernels.cpu.binding import PANEL, Binding, packed_bytes, stored_group_size
 from firstlight.kernels.cpu.encoders import NativeEncoderKernels
 from firstlight.kernels.cpu.tape import CallOut, StrayOperation, Tape
@@ -121,6 +123,9 @@ class NativeKernels(NativeEncoderKernels):
             inputs = bind.rows(x, rows, matrix.inputs), bind.address(bias, matrix.stored_rows)
             self._call(c.Linear(bind.matrix(matrix), *inputs, bind.rows(part, rows, matrix.outputs)), rows)
         return out
+
+    def new_adapter_bank(self, shape: BankShape) -> AdapterBank:
+        return NativeBank(shape, self, self._bind, self._call)
 
     def silu_multiply(self, gate: Tensor, up: Tensor) -> Tensor:
         bind, (rows, width) = self._bind, gate.shape
