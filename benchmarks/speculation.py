@@ -39,7 +39,7 @@ def print_report(items, title="Report"):
     for name, value in summarize(items).items():
         print(f"{name:>10}: {value}")
 '''
-_EDIT = f"```python\n{_FILE}```\n\nRename `items` to `orders` in this file. Reply with the whole updated file."
+_EDIT = f'```python\n{_FILE}```\n\nRewrite this code, replacing the variable name "items" with "orders" everywhere.'
 _STORY = "Write a story about a lighthouse keeper."
 WORKLOADS = {
     "edit": (_EDIT, {"temperature": 0, "max_tokens": 200}),
