@@ -16,6 +16,7 @@ from firstlight.scheduler.encoding_cache import EncodingCache
 from firstlight.scheduler.hybrid_cache import HybridCacheManager
 from firstlight.scheduler.pacing import CPU_PACE, GPU_PACE, Pacer
 from firstlight.scheduler.scheduler import Scheduler
+from firstlight.scheduler.whole_prompts import WholePromptScheduler
 from firstlight.worker.agreement import steps_overlap, with_agreed_block_size
 from firstlight.worker.constraint import Constraint, ConstraintCompiler
 from firstlight.worker.worker import Worker
@@ -42,7 +43,7 @@ class Core:
         self._pacer = Pacer(config.spec.break_even_context, CPU_PACE if kernels.device.type == "cpu" else GPU_PACE)
         encodings = EncodingCache(config.memory.encoding_bytes, config.memory.idle_encoding_bytes)
         self._overlaps = steps_overlap(config, kernels)
-        self._scheduler = Scheduler(
+        self._scheduler = (WholePromptScheduler if config.spec.is_bidirectional else Scheduler)(
             cache,
             encodings,
             self._pacer,
