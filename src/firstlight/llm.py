@@ -11,6 +11,7 @@ from firstlight.frontend.media.parts import MediaRequest
 from firstlight.frontend.prompts import Prompt, Tokenization, in_prompt
 from firstlight.inputs import PromptType
 from firstlight.log import quote
+from firstlight.lora.request import LoRARequest
 from firstlight.offline.arguments import EngineArgs, options_of
 from firstlight.offline.beams import as_beams, as_sampling_params
 from firstlight.offline.llm_engine import LLMEngine
@@ -24,6 +25,7 @@ from firstlight.sampling_params import BeamSearchParams, SamplingParams, read_fi
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(PoolingMethods):
@@ -49,7 +51,7 @@ class LLM(PoolingMethods):
         sampling_params: Params = None,
         *,
         use_tqdm: Progress = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -59,18 +61,17 @@ class LLM(PoolingMethods):
 
         If a prompt is refused, none is run. With `raise_errors=False` the rest are, and its output has `error`.
         """
-        _refuse_unsupported(lora_request=lora_request)
         read = partial(self._frontend.prompts.read, mm_processor_kwargs=mm_processor_kwargs)
         readers = [partial(read, prompt) for prompt in as_prompts(prompts)]
         how = tokenization(tokenization_kwargs, add_special_tokens=True)
-        return self._run(self._prepare(readers, how, sampling_params, priority), use_tqdm, raise_errors)
+        return self._run(self._prepare(readers, how, sampling_params, priority, lora_request), use_tqdm, raise_errors)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: Progress = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -84,7 +85,6 @@ class LLM(PoolingMethods):
         raise_errors: bool = True,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or a list of them."""
-        _refuse_unsupported(lora_request=lora_request)
         formats = OneOf("auto", "string", "openai")
         as_chat = partial(
             Chat,
@@ -100,24 +100,23 @@ class LLM(PoolingMethods):
         conversations: Sequence[Any] = messages if nested else [messages]
         readers = [partial(self._frontend.prompts.read_chat, as_chat(each)) for each in conversations]
         how = tokenization(tokenization_kwargs, add_special_tokens=False)
-        return self._run(self._prepare(readers, how, sampling_params, priority), use_tqdm, raise_errors)
+        return self._run(self._prepare(readers, how, sampling_params, priority, lora_request), use_tqdm, raise_errors)
 
     def beam_search(
         self,
         prompts: PromptType | Sequence[PromptType],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         use_tqdm: Progress = False,
         concurrency_limit: int | None = None,
     ) -> list[BeamSearchOutput]:
         """For each prompt, the best `beam_width` sequences found. `concurrency_limit` prompts are searched at once."""
-        _refuse_unsupported(lora_request=lora_request)
         readers = [partial(self._frontend.prompts.read, prompt) for prompt in as_prompts(prompts)]
         how, sampling = tokenization(None, add_special_tokens=True), as_sampling_params(params, self._frontend)
         limit = read_field("concurrency_limit", Maybe(Integer(1)), concurrency_limit)
         limit = limit or max(1, self._frontend.config.max_num_seqs // params.beam_width)
         prepare = partial(self._frontend.prepare_beams, length_penalty=params.length_penalty)
-        prepared = list(self._prepare(readers, how, sampling, None, prepare=prepare))
+        prepared = list(self._prepare(readers, how, sampling, None, lora_request, prepare=prepare))
         prepared.sort(key=lambda item: not isinstance(item, FirstlightError))  # a refusal is raised before any run
         results = []
         for start in range(0, len(prepared), limit):
@@ -134,6 +133,7 @@ class LLM(PoolingMethods):
         how: Callable[..., Tokenization],
         params: Params,
         priorities: Sequence[int] | None,
+        lora_requests: Adapters,
         *,
         prepare: Callable[[Prompt, SamplingParams, Handling], Generation] | None = None,
     ) -> Iterator[Generation | FirstlightError]:
@@ -142,11 +142,16 @@ class LLM(PoolingMethods):
             "sampling_params", self.get_default_sampling_params() if params is None else params, len(readers)
         )
         all_priorities = one_each("priority", 0 if priorities is None else priorities, len(readers))
-        for index, (read, each, priority) in enumerate(zip(readers, all_params, all_priorities, strict=True)):
+        all_adapters = one_each("lora_request", lora_requests, len(readers))
+        rows = zip(readers, all_params, all_priorities, all_adapters, strict=True)
+        for index, (read, each, priority, lora_request) in enumerate(rows):
             try:
                 if not isinstance(each, SamplingParams):
                     raise ValidationError(f"`sampling_params` must be SamplingParams, not {quote(each)}")
-                yield prepare(read(how(max_tokens=each.max_tokens)), each.clone(), Handling(priority))
+                handling = Handling(priority, adapter=self._frontend.adapters.get(lora_request))
+                generation = prepare(read(how(max_tokens=each.max_tokens)), each.clone(), handling)
+                generation.lora_request = lora_request
+                yield generation
             except ValidationError as error:
                 yield in_prompt(error.with_traceback(None), index, len(readers))
 
@@ -159,9 +164,3 @@ class LLM(PoolingMethods):
         if isinstance(generation, FirstlightError):
             return RequestOutput(str(next(self._request_ids)), None, [], None, [], finished=True, error=generation)
         return Stream(str(next(self._request_ids)), generation, self._frontend.tokenizer).whole()
-
-
-def _refuse_unsupported(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value:
-            raise ValidationError(f"`{name}` is not supported yet", param=name)

@@ -78,4 +78,6 @@ class _Ban(NamedTuple):
 def _fingerprint(job: Job) -> bytes:
     settings = structs.replace(job.sampling, seed=0, max_tokens=0)
     media = [medium.key for medium in job.media]
-    return hashlib.sha256(msgpack.encode((job.packed_prompt, settings, job.cache_salt, media))).digest()
+    return hashlib.sha256(
+        msgpack.encode((job.packed_prompt, settings, job.cache_salt, job.adapter_key, media))
+    ).digest()

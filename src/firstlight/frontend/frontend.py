@@ -5,6 +5,7 @@ from functools import partial
 
 from firstlight.engine.replicas import Replicas
 from firstlight.exceptions import ValidationError
+from firstlight.frontend.adapters import AdapterCache
 from firstlight.frontend.beams import BeamGeneration, BeamSearch, check_beam_search
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
 from firstlight.frontend.grammars import Grammars
@@ -30,6 +31,7 @@ class Frontend:
         seats = engine.claim_seats(info.sources)
         config = info.model.engine_config(vocabulary, info.eos_token_ids, self._on_download, seats)
         self.config = config
+        self.adapters = AdapterCache(info, config.adapters)
         info.fetch_tokenizer(self._on_download)
         engine.startup.enter("checking")
         self.prompts = PromptReader(info, config)

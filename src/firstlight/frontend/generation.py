@@ -7,7 +7,8 @@ from firstlight.exceptions import EngineError, FirstlightError, ValidationError
 from firstlight.frontend.detokenizer import Detokenizer, StopFilter
 from firstlight.frontend.prompts import Prompt
 from firstlight.frontend.tokenizer import Tokenizer
-from firstlight.plan import Job, Scores, SpeechRules, Update
+from firstlight.lora.request import LoRARequest
+from firstlight.plan import Adapter, Job, Scores, SpeechRules, Update
 from firstlight.sampling_params import RepetitionDetectionParams, SamplingParams
 from firstlight.thinking import ThinkingTracker
 
@@ -20,6 +21,7 @@ class Handling:
     grammar: str | None = None  # in place of the parameters' own structured output
     markers: Collection[str] = ()  # special tokens that a parser needs to see
     speech: SpeechRules | None = None
+    adapter: Adapter | None = None
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Generation:
         self.prompt = prompt
         self.params = params
         self.prompt_scores: list[Scores] | None = None
+        self.lora_request: LoRARequest | None = None  # by which a Python caller named its adapter
         self.num_cached_tokens = 0
         self.replica = 0  # the one that it was submitted to
         self.choices = [Choice(self, index, job, tokenizer, markers) for index, job in enumerate(jobs)]

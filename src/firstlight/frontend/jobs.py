@@ -64,10 +64,8 @@ class JobMaker:
             structs.replace(first, seed=(first.seed + index) % 2**64, prompt_logprobs=None)
             for index in range(1, params.n)
         )
-        return [
-            Job(self._new_id(), packed, sampling, [], priority, prompt.cache_salt, prompt.boundaries, prompt.media)
-            for sampling in (first, *others)
-        ]
+        shared = priority, prompt.cache_salt, prompt.boundaries, prompt.media, handling.adapter
+        return [Job(self._new_id(), packed, sampling, [], *shared) for sampling in (first, *others)]
 
     def _sampling(self, params: SamplingParams, num_prompt_tokens: int) -> Sampling:
         if params.stop:

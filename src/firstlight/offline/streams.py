@@ -21,22 +21,22 @@ class Stream:
     """One thread adds while another takes. What comes between two takes is merged, so a slow reader falls behind
     by one output at most."""
 
-    def __init__(
-        self, request_id: str, generation: Generation, tokenizer: Tokenizer | None, lora_request: Any = None
-    ) -> None:
+    def __init__(self, request_id: str, generation: Generation, tokenizer: Tokenizer | None) -> None:
         self.request_id = request_id
         self.generation = generation
         self.error: FirstlightError | None = None
         self.on_news: Callable[[], None] = lambda: None  # called once between two takes, on any thread
         self._kind = generation.params.output_kind
         self._tokenizer = tokenizer if generation.params.detokenize else None
-        self._lora_request = lora_request
         self._lock = threading.Lock()
         self._unfinished = set(generation.choices)
         self._untaken: dict[Choice, Output] = {}
         self._has_told = False
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
-        self._totals = {choice: CompletionOutput(choice.index, "", [], None, None) for choice in generation.choices}
+        self._totals = {
+            choice: CompletionOutput(choice.index, "", [], None, None, lora_request=generation.lora_request)
+            for choice in generation.choices
+        }
 
     def add(self, choice: Choice, delta: Output) -> None:
         with self._lock:
@@ -74,7 +74,7 @@ class Stream:
             prompt_logprobs=prompt_logprobs,
             outputs=outputs,
             finished=finished,
-            lora_request=self._lora_request,
+            lora_request=generation.lora_request,
             num_cached_tokens=generation.num_cached_tokens,
             error=self.error,
         )
@@ -150,12 +150,13 @@ class Requests:
         """It can take a while, and nothing runs until `submit`."""
         if not isinstance(params, SamplingParams):
             raise ValidationError(f"`sampling_params` must be SamplingParams, not {quote(params)}")
-        if lora_request:
-            raise ValidationError("`lora_request` is not supported yet", param="lora_request")
         frontend, how = self._frontend, tokenization(tokenization_kwargs, add_special_tokens=True)
         read = frontend.prompts.read(prompt, how(max_tokens=params.max_tokens))
-        generation = frontend.prepare(read, params.clone(), Handling(priority))
-        return Stream(request.id, generation, frontend.tokenizer, lora_request)
+        generation = frontend.prepare(
+            read, params.clone(), Handling(priority, adapter=frontend.adapters.get(lora_request))
+        )
+        generation.lora_request = lora_request
+        return Stream(request.id, generation, frontend.tokenizer)
 
     def submit(self, request: Request, stream: Stream, on_news: Callable[[], None]) -> None:
         request.stream, stream.on_news = stream, on_news

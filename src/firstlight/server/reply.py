@@ -48,7 +48,8 @@ class WholeReply(ABC):
         self.choices = [choice for generation in generations for choice in generation.choices]
         self.id = self.id_prefix + read_field("request_id", Text(256), request.request_id or os.urandom(8).hex())
         self.created = int(time.time())
-        self.model = service.names[0]
+        has_adapter = any(choice.job.adapter for choice in self.choices)
+        self.model = request.model if request.model and has_adapter else service.names[0]
         self.num_prompt_tokens = sum(len(generation.prompt.token_ids) for generation in generations)
         self.num_output_tokens = 0  # of a stream: those sent so far
 

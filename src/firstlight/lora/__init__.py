@@ -1,0 +1,1 @@
+"""`firstlight.lora.request`, where vLLM's scripts look for `LoRARequest`."""
