@@ -8,8 +8,9 @@ its update tells how far the worker went.
 """
 
 import math
-from bisect import insort
+from bisect import bisect_left, insort
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from firstlight.plan import PLACEHOLDER, Advance, Job, Plan, Update
@@ -20,6 +21,7 @@ from firstlight.scheduler.pacing import Pacer
 from firstlight.scheduler.sequence import Sequence
 
 _by_rank = attrgetter("rank")
+_LOOK_UPS_AGAIN = 16  # in a step, of waiting prompts that have been looked up in the cache before
 
 
 @dataclass
@@ -56,6 +58,7 @@ class Scheduler:
         self._max_ahead = max_ahead
         self._sequences: dict[int, Sequence] = {}
         self._retired: set[Sequence] = set()  # they have nothing more to compute, and await their last tokens
+        self._found: dict[int, int] = {}  # the cached tokens of waiting jobs, the oldest figure first
         self._owes_turn = False  # a shorter prompt waits for the encoder, and goes before the first's next medium
 
     @property
@@ -138,7 +141,7 @@ class Scheduler:
             self._retired.add(sequence)
 
     def _dismiss(self, sequence: Sequence) -> None:
-        (self.running if sequence.is_running else self.waiting).remove(sequence)
+        _take_out(self.running if sequence.is_running else self.waiting, sequence)
         self._release(sequence)
 
     def _release(self, sequence: Sequence, *, will_resume: bool = False) -> None:
@@ -173,13 +176,23 @@ class Scheduler:
     def _allowed_to_pass(self, draft: _Draft, first: Sequence) -> list[Sequence]:
         if not first.num_pending:
             return []
-        left = {}
-        for each in self._prompts():
-            if (position := each.num_scheduled if each.is_running else self._look_up(each)) is not None:
+        left, prompts = {}, self._prompts()
+        self._estimate([each for each in prompts if not each.is_running])
+        for each in prompts:
+            if (position := each.num_scheduled if each.is_running else self._found.get(each.job.id)) is not None:
                 left[each] = _work_left(draft, each, position)
         limit = _work_left(draft, first, first.num_scheduled)
         passing = [each for each in left if each.rank < first.rank or left[each] < limit]
         return sorted(passing, key=lambda each: (each.job.priority, left[each]))
+
+    def _estimate(self, queued: list[Sequence]) -> None:
+        """Looks up the newcomers, and the others in turn. That only orders them: each is looked up to be admitted."""
+        wanted = {each.job.id for each in queued}
+        known = (item for item in self._found.items() if item[0] in wanted)
+        self._found = dict(islice(known, _LOOK_UPS_AGAIN, None))
+        for each in queued:
+            if each.job.id not in self._found and (cached := self._look_up(each)) is not None:
+                self._found[each.job.id] = cached
 
     def _advance_prompts(self, draft: _Draft, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -207,7 +220,7 @@ class Scheduler:
         if not self.cache.has_room_for(sequence, cached):
             draft.short_of_blocks = True
             return False
-        self.waiting.remove(sequence)
+        _take_out(self.waiting, sequence)
         insort(self.running, sequence, key=_by_rank)
         sequence.is_running = True
         self.cache.attach(sequence, cached, self.running, self.waiting)
@@ -250,6 +263,11 @@ class Scheduler:
         insort(self.waiting, victim, key=_by_rank)
         self.num_preemptions += 1
         return victim
+
+
+def _take_out(ranked: list[Sequence], sequence: Sequence) -> None:
+    removed = ranked.pop(bisect_left(ranked, sequence.rank, key=_by_rank))
+    assert removed is sequence
 
 
 def _work_left(draft: _Draft, sequence: Sequence, position: int) -> float:
