@@ -13,8 +13,8 @@ void find_top(const float* logits, int64_t vocab, int64_t k, int32_t* ids);
 float kth_largest(const float* logits, int64_t vocab, int64_t k, int32_t* ids);
 
 // The logit of the token at which the weights, taken from the largest logit down, reach `share`
-// of `total`. `ids` is scratch with room for `vocab`.
-float nucleus_floor(const float* logits, const float* weights, int64_t vocab, double total,
-                    double share, int32_t* ids);
+// of `total`. Each weight is exp(logit - peak). `ids` is scratch with room for `vocab`.
+float nucleus_floor(const float* logits, const float* weights, int64_t vocab, float peak,
+                    double total, double share, int32_t* ids);
 
 }  // namespace firstlight

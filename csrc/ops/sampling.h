@@ -102,7 +102,7 @@ inline int32_t draw_token(float* logits, int64_t vocab, const Draw& draw, const 
   double* totals = scratch.totals(thread);
   double total = weigh(logits, vocab, peak, weights, totals);
   if (draw.top_p < 1) {
-    truncate(logits, vocab, nucleus_floor(logits, weights, vocab, total, draw.top_p, scratch.ids(thread)));
+    truncate(logits, vocab, nucleus_floor(logits, weights, vocab, peak, total, draw.top_p, scratch.ids(thread)));
     total = weigh(logits, vocab, peak, weights, totals);
   }
   return pick(weights, totals, vocab, draw.uniform * total);

@@ -74,3 +74,12 @@ def test_rows_that_cannot_be_sampled_say_why(kernels, draw):
 def test_ranking_matches_its_twin(kernels, vocab, top, ties):
     logits, token_ids = random_logits(3, vocab, 2, ties), [0, 1 % vocab, vocab - 1]
     assert_close(tuple(kernels.rank(logits, token_ids, top)), tuple(TWIN.rank(logits, token_ids, top)))
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4, 0.1, 30])
+def test_the_nucleus_is_found_however_flat_or_steep_the_logits(kernels, spread):
+    draws = [Draw(1.0, top_p=top_p, uniform=0.4771) for top_p in (0.01003, 0.90007, 0.99993)]
+    ours = spread * torch.randn(len(draws), 20011, generator=torch.Generator().manual_seed(0))
+    twin = ours.clone()
+    assert kernels.sample(ours, draws) == TWIN.sample(twin, draws)
+    assert torch.equal(ours, twin)
