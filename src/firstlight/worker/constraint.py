@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
 from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
@@ -13,6 +14,23 @@ from firstlight.exceptions import ValidationError
 from firstlight.kernels.transfers import upload
 from firstlight.plan import Job
 from firstlight.thinking import ThinkingTracker
+
+Bits = NDArray[np.uint8]  # one for each token, the lowest first
+# For each byte of those, the most that its eight logits may be.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
+
+
+def _allow(allowed: Bits, token_id: int) -> None:
+    allowed[token_id // 8] |= 1 << token_id % 8
+
+
+def _keep_only(logits: Tensor, allowed: Bits) -> None:
+    if logits.device.type == "cpu":  # where `masked_fill_` branches on each token, and takes five to ten times as long
+        row = logits.numpy()
+        np.fmin(row, _CEILINGS.take(allowed, axis=0).ravel()[: len(row)], out=row)
+    else:
+        banned = np.unpackbits(~allowed, count=len(logits), bitorder="little").view(np.bool_)
+        logits.masked_fill_(upload(banned, logits.device), -math.inf)
 
 
 class Constraint:
@@ -34,17 +52,18 @@ class Constraint:
 
     def mask(self, logits: Tensor) -> None:
         if self._forced:
-            allowed = np.arange(len(logits)) == self._forced[0]
+            allowed = np.zeros(-(-len(logits) // 8), np.uint8)
+            _allow(allowed, self._forced[0])
         elif self._matcher is None:
             return
         elif self._state == "open":  # anything but an end without an answer
             logits.index_fill_(0, upload(self._tokenizer.eos_tokens, logits.device, np.int64), -math.inf)
             return
         else:
-            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)] != 0
+            allowed = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
             if self._thinking and self._state == "undecided":
-                allowed[self._tokens(self._thinking.start)[0]] = True
-        logits.masked_fill_(upload(~allowed, logits.device), -math.inf)
+                _allow(allowed, self._tokens(self._thinking.start)[0])
+        _keep_only(logits, allowed)
 
     def append(self, token_id: int) -> None:
         if self._forced:
