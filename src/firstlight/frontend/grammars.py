@@ -189,7 +189,7 @@ class Grammars:
 
     @functools.cached_property
     def _tokenizer(self) -> LLTokenizer:
-        return load_grammar_tokenizer(self._config)
+        return load_grammar_tokenizer(self._config, letters_only=True)
 
 
 def _json_grammar(schema: str) -> str:
