@@ -3,7 +3,7 @@
 
     python_share.py HuggingFaceTB/SmolLM2-135M-Instruct --quantization int4
 
-Further flags go to `firstlight serve`. It streams greedy completions over HTTP, and adds up two costs for each token:
+Further flags go to `firstlight serve`. It streams completions over HTTP, and adds up two costs for each token:
 the engine's time between its calls of the kernels, and all the CPU time of the front. On a machine with a core to
 spare, the second delays nothing. What ctypes takes to enter and leave a call counts as the kernels' time.
 """
@@ -49,13 +49,13 @@ def cpu_ns(pid: int) -> int:
     return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
 
 
-def measure(port: int, pid: int, between: memoryview, tokens: int) -> tuple[float, ...]:
+def measure(port: int, pid: int, between: memoryview, tokens: int, temperature: float) -> tuple[float, ...]:
     """Microseconds for each token after the first: in all, in the engine's Python, and in the front."""
 
     def read() -> tuple[int, int, int]:
         return time.perf_counter_ns(), between[0], cpu_ns(pid)
 
-    body = {"prompt": list(range(1000, 1032)), "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": list(range(1000, 1032)), "max_tokens": tokens, "temperature": temperature, "ignore_eos": True}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         headers = {"Content-Type": "application/json"}
         connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}), headers)
@@ -70,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--repeats", type=int, default=5)
     args, flags = parser.parse_known_args()
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -83,7 +84,7 @@ def main() -> None:
         server = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": folder}, stdout=sys.stderr)
         try:
             race.wait_for_token(server, port)
-            runs = [measure(port, server.pid, between, args.tokens) for _ in range(args.repeats)]
+            runs = [measure(port, server.pid, between, args.tokens, args.temperature) for _ in range(args.repeats)]
         finally:
             server.terminate()
             server.wait()

@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import chain, repeat
 
 import pytest
 from msgspec import structs
@@ -114,8 +115,16 @@ def test_a_burst_of_plain_draws_is_exact_and_ends_at_a_stop(tiny_llama, options,
     assert [len(updates[0].token_ids) for updates in steps] == [1, 16, 4, 9]
 
 
+def test_a_resumed_job_whose_first_step_is_a_burst_gets_its_copies_first(model):
+    core, whole = new_core(model, native(), **SMALL), job(random_tokens(20), max_tokens=30)
+    output = run(new_core(model, native(), **SMALL | SINGLE), whole)[0].token_ids
+    run(core, job([*whole.prompt, *output[:12]], 1))
+    core.add(structs.replace(whole, output=output[:12]))
+    assert core.step()[0].token_ids == output[12:28]
+
+
 def test_a_burst_gives_way_to_a_message_and_to_the_clock(tiny_llama, monkeypatch):
-    core, answers = new_core(tiny_llama, native(), **SMALL), iter([True, True, False])
+    core, answers = new_core(tiny_llama, native(), **SMALL), chain([True, True], repeat(False))
     core.add(job([5, 6], max_tokens=100))
     core.step()
     assert len(core.step(may_go_on=answers.__next__)[0].token_ids) == 3

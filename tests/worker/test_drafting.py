@@ -72,7 +72,7 @@ def speed_up(phases, *, size=1, row_s, depth_s=0.0, is_fooled=False):
                     size, spent, depth_s * max(counts), drafted=sum(counts), accepted=accepted, rolled_back=0
                 )
             else:
-                ledger.note_plain(0, size, spent, 0)
+                ledger.note_plain(0, size, spent, 0, passes=1)
             tokens, seconds = tokens + size + accepted, seconds + spent + depth_s * max(counts)
     return tokens / size / seconds
 

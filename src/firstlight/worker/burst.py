@@ -7,6 +7,8 @@ pays for scheduling, committing and the message to the front once, and keeps wha
 import time
 from collections.abc import Callable
 
+from msgspec import structs
+
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.memory_plan import LOGIT_ROWS
 from firstlight.kernels.interface import Kernels
@@ -20,6 +22,7 @@ from firstlight.worker.speculation.speculator import Speculator
 from firstlight.worker.strand import Strand
 
 BURST_S = 0.05  # a stream still moves 20 times a second
+_NOTHING_FIRST = Plan([], [])
 
 
 class Bursts:
@@ -45,7 +48,7 @@ class Bursts:
         restores, self._restores = self._restores, []
         return restores
 
-    def run(self, copies: list[Copy], strands: list[Strand], may_go_on: Callable[[], bool]) -> list[Update]:
+    def run(self, plan: Plan, strands: list[Strand], may_go_on: Callable[[], bool]) -> list[Update]:
         """At least one pass. It ends as soon as any sequence does, whose answer and place should not wait."""
         speculator = self._speculator if self._speculator and self._speculator.has_rows_for(strands) else None
         states = [strand.state for strand in strands]
@@ -55,28 +58,30 @@ class Bursts:
         now = time.perf_counter()
         deadline = now + BURST_S
         while True:
-            drafts = speculator.propose(strands) if speculator else no_drafts
+            drafts, num_passes = speculator.propose(strands) if speculator else no_drafts, 1
             if repeater is None or any(drafts):
-                self._pass_and_roll_back(copies, strands, drafts)
+                self._pass_and_roll_back(plan, strands, drafts)
                 is_staged = False
             else:
                 if not is_staged:
-                    self._runner.stage(Plan(self.take_restores() + copies, [each.next_advance([]) for each in strands]))
-                most = 1 if speculator else min(strand.num_passes_left for strand in strands)
-                for token_ids in repeater.run(states, most, deadline, may_go_on):
+                    self._runner.stage(_next_pass(plan, strands, drafts, self.take_restores() + plan.copies))
+                most = min(strand.num_passes_left for strand in strands)
+                passes = repeater.run(states, min(most, speculator.rest) if speculator else most, deadline, may_go_on)
+                for token_ids in passes:
                     for strand, token_id in zip(strands, token_ids, strict=True):
                         strand.take(accept_token(strand.state, token_id, None))
-                if speculator is None:
-                    break
-                is_staged = True
+                is_staged, num_passes = True, len(passes)
             if speculator:
-                speculator.observe(strands, drafts)
-            began, now, copies = now, time.perf_counter(), []
-            if 2 * now - began > deadline or any(strand.has_ended for strand in strands) or not may_go_on():
-                break
-        return [update for strand in strands for update in strand.updates()]
+                speculator.observe(strands, drafts, num_passes)
+            began, now, plan = now, time.perf_counter(), _NOTHING_FIRST
+            if (
+                now + (now - began) / num_passes > deadline
+                or any(each.has_ended for each in strands)
+                or not may_go_on()
+            ):
+                return [update for strand in strands for update in strand.updates()]
 
-    def _pass_and_roll_back(self, copies: list[Copy], strands: list[Strand], drafts: list[list[int]]) -> None:
+    def _pass_and_roll_back(self, plan: Plan, strands: list[Strand], drafts: list[list[int]]) -> None:
         """Keys and values of a draft that missed are just overwritten later. A recurrent state has to be put back.
 
         The tokens that did hold are then computed again, in one pass with the next.
@@ -85,15 +90,15 @@ class Bursts:
         for strand, draft in zip(strands, drafts, strict=True):
             if draft and strand.slot is not None:
                 saved.append((strand, len(strand.update.token_ids), draft, Copy(None, strand.slot, next(spare_slots))))
-        self._pass(copies + [copy for *_, copy in saved], strands, drafts)
+        self._launch(_next_pass(plan, strands, drafts, plan.copies + [copy for *_, copy in saved]))
+        self._draw(strands, drafts)
         for strand, before, draft, copy in saved:
             if (num_drawn := len(strand.update.token_ids) - before) <= len(draft):
                 self._restores.append(Copy(None, copy.target, copy.source))
                 strand.update.num_rolled_back, strand.has_ended = num_drawn, True
 
-    def _pass(self, copies: list[Copy], strands: list[Strand], drafts: list[list[int]]) -> None:
+    def _draw(self, strands: list[Strand], drafts: list[list[int]]) -> None:
         """Draws each token as plain decoding would. The next row counts only if that token is the one it was given."""
-        self._launch(Plan(copies, [strand.next_advance(draft) for strand, draft in zip(strands, drafts, strict=True)]))
         on_course = {each.state.job.id: (each, iter(draft)) for each, draft in zip(strands, drafts, strict=True)}
         for purpose, logits in self._runner.logits():
             assert isinstance(purpose, Drawing)
@@ -103,6 +108,12 @@ class Bursts:
                 strand.take(drawn)
                 if strand.is_stopped or drawn.token_ids[0] != next(draft, None):
                     del on_course[drawn.job_id]
+
+
+def _next_pass(plan: Plan, strands: list[Strand], drafts: list[list[int]], copies: list[Copy]) -> Plan:
+    """With whatever else the plan wants done before it computes."""
+    advances = [strand.next_advance(draft) for strand, draft in zip(strands, drafts, strict=True)]
+    return structs.replace(plan, copies=copies, advances=advances)
 
 
 def _new_speculator(config: EngineConfig, kernels: Kernels) -> Speculator | None:

@@ -51,7 +51,7 @@ class Worker:
     def run_burst(self, plan: Plan, may_go_on: Callable[[], bool]) -> list[Update]:
         """A job that fails after some tokens has two updates."""
         strands = [Strand(advance, self._states[advance.job_id], self._burst_tokens) for advance in plan.advances]
-        return self.bursts.run(plan.copies, strands, may_go_on)
+        return self.bursts.run(plan, strands, may_go_on)
 
     def execute(self, plan: Plan) -> Effort:
         """An empty plan tells the followers that none comes before the last is collected."""

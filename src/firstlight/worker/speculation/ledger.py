@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-_ALLOWANCE = 0.015  # of the time of plain decoding, which may be lost to trying
+_ALLOWANCE = 0.01  # of the time of plain decoding, which may be lost to trying
 _MOST_CREDIT = 128  # in plain passes
 _REMEASURE = 64  # passes with drafts, after which one goes without
 _HOPE = 1 / 512  # how far a gloomy estimate moves back with each pass that does not test it
@@ -93,14 +93,15 @@ class Ledger:
                 counts[index] = depth
         return Choice(counts, plain_s / len(offers) - seconds / tokens)
 
-    def note_plain(self, batch: Hashable, size: int, seconds: float, guessing_s: float) -> None:
+    def note_plain(self, batch: Hashable, size: int, seconds: float, guessing_s: float, *, passes: int) -> None:
+        """`seconds` is the time of each."""
         if batch == self._batch:
             self._plain_s.learn(seconds)
         else:
             self._batch, self._plain_s = batch, Cost(seconds)
         self._row_cost(size).fade()
         self._num_unmeasured = 0
-        self._earn((self._first_credit + _ALLOWANCE) * seconds - guessing_s)
+        self._earn((self._first_credit + _ALLOWANCE * passes) * seconds - guessing_s)
         self._first_credit = 0
 
     def note_drafted(

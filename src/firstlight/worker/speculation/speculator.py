@@ -10,6 +10,8 @@ from firstlight.plan import DraftCounts
 from firstlight.worker.speculation.ledger import Ledger, Odds, Offer
 from firstlight.worker.strand import Strand
 
+_REST = 8  # passes, which are quick if a burst has so many, and then a look at each would cost some percent
+
 
 class Track:
     """What is kept of a job between its passes."""
@@ -37,6 +39,7 @@ class Speculator(ABC):
     def __init__(self, config: EngineConfig, ledger: Ledger) -> None:
         assert config.speculation is not None
         self.counts = DraftCounts(0, 0, [0] * config.speculation.num_tokens)
+        self.rest = 1  # so many passes may go by before it is asked again, if it has proposed no draft
         self._ledger = ledger
         self._longest = config.speculation.num_tokens
         self._most_rows = min(LOGIT_ROWS, config.max_num_batched_tokens)
@@ -73,12 +76,14 @@ class Speculator(ABC):
         self._began_at = time.perf_counter()
         return drafts
 
-    def observe(self, strands: list[Strand], drafts: list[list[int]]) -> None:
+    def observe(self, strands: list[Strand], drafts: list[list[int]], num_passes: int) -> None:
         seconds, guessing_s = time.perf_counter() - self._began_at, self._guessing_s
         drafted = accepted = rolled_back = 0
+        self.rest = _REST
         for strand, track, before, draft in zip(strands, self._batch, self._before, drafts, strict=True):
             drawn = strand.update.token_ids[before:]
             if track.guess:
+                self.rest = 1 if track.guess[:1] == drawn[:1] else self.rest
                 self._learn(track, drawn)
                 track.guess = []
             if draft:
@@ -90,7 +95,7 @@ class Speculator(ABC):
             tally = {"drafted": drafted, "accepted": accepted, "rolled_back": rolled_back}
             self._ledger.note_drafted(len(strands), seconds, guessing_s, **tally)
         else:
-            self._ledger.note_plain(self._batch_key, len(strands), seconds, guessing_s)
+            self._ledger.note_plain(self._batch_key, len(strands), seconds / num_passes, guessing_s, passes=num_passes)
 
     @property
     def _batch_key(self) -> tuple[int, ...]:
