@@ -225,7 +225,7 @@ class ResponsesReply(PartsReply):
             item |= {"namespace": callee.namespace} if callee.namespace else {}
             return item | ({"input": custom_input(part.text)} if callee.is_custom else {"arguments": part.text})
         item["content"] = [self._content(part)] if part.pieces or part.status != "in_progress" else []
-        return item | ({"role": "assistant"} if part.kind == "text" else {"summary": []})
+        return item | {"role": "assistant"} if part.kind == "text" else item | {"summary": []}
 
     def _content(self, part: Part) -> Json:
         if part.kind == "reasoning":
