@@ -31,6 +31,14 @@ class Scratch {
   size_t capacity_ = 0;
 };
 
+constexpr int kPrefetchBytes = 512;  // ahead of the weights in use: about 5% on Zen 1
+
+// What a tile fetches while it reads a panel.
+struct Prefetch {
+  int64_t ahead = kPrefetchBytes;  // bytes from the panel's start
+  int64_t share = 1 << 16;         // of the panel's size, in 65,536ths
+};
+
 // A tile's worth of rows, times a few adjacent panels of a matrix.
 struct PackedProduct {
   Rows x;
@@ -40,6 +48,7 @@ struct PackedProduct {
   int64_t panel_bytes;
   int64_t count;
   Rows out;
+  Prefetch prefetch{};
 };
 
 // A block of rounded rows, times a few adjacent panels of a matrix; see ops/integer.h.
@@ -49,7 +58,8 @@ struct IntegerProduct {
   int64_t rows;
   int64_t first_panel;
   int64_t panels;
-  float* totals;
+  const float* bias;
+  Rows out;
 };
 
 struct IntegerKernels {

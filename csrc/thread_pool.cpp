@@ -27,7 +27,7 @@ bool spin_until(const Ready& ready) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : size_(threads) {
+ThreadPool::ThreadPool(int threads) : size_(threads), runs_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back(&ThreadPool::serve, this, thread);
@@ -51,39 +51,52 @@ void ThreadPool::stop() {
 
 void ThreadPool::run(int64_t count, int64_t max_chunk, const void* body, Invoke invoke) {
   if (count == 1) return invoke(body, 0, 1, 0);
-  count_ = count;
   body_ = body;
   invoke_ = invoke;
-  max_chunk_.store(max_chunk, std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = count;
-  if (sleepers_ > 0) {
+  const auto start_of = [&](int thread) -> uint64_t { return (count * thread + size_ - 1) / size_; };
+  for (int thread = size_ - 1; thread >= 0; --thread) {
+    if (start_of(thread) == start_of(thread + 1)) continue;
+    runs_[thread].max_chunk.store(max_chunk, std::memory_order_relaxed);
+    runs_[thread].packed.store(start_of(thread) | start_of(thread + 1) << 32, std::memory_order_release);
+  }
+  // A thread that falls asleep just now may be missed. Its run is then taken by the others.
+  if (sleepers_.load(std::memory_order_relaxed) > 0) {
     const std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
-  while (run_chunk(0)) {
-  }
+  work(0);
   while (!spin_until([&] { return unfinished_ == 0; })) {
   }
 }
 
-bool ThreadPool::run_chunk(int thread) {
-  int64_t left = unclaimed_;
-  int64_t chunk;
+// About half of what is left. An even count fills wider tiles.
+bool ThreadPool::Unclaimed::claim(bool from_front, Range& chunk) {
+  uint64_t seen = packed, left;
   do {
-    if (left == 0) return false;
-    chunk = std::clamp<int64_t>(left / (2 * size_), 1, max_chunk_.load(std::memory_order_relaxed));
-  } while (!unclaimed_.compare_exchange_weak(left, left - chunk));
-  invoke_(body_, count_ - left, count_ - left + chunk, thread);
-  unfinished_ -= chunk;
+    const uint32_t begin = seen, end = seen >> 32;
+    if (begin == end) return false;
+    const uint32_t size = std::min<int64_t>(std::max(1u, (end - begin) / 4 * 2), max_chunk);
+    chunk = from_front ? Range{begin, begin + size} : Range{end - size, end};
+    left = from_front ? seen + size : seen - (uint64_t{size} << 32);
+  } while (!packed.compare_exchange_weak(seen, left));
   return true;
 }
 
-void ThreadPool::serve(int thread) {
-  const auto wanted = [&] { return unclaimed_ > 0 || stopping_; };
-  while (!stopping_) {
-    while (run_chunk(thread)) {
+void ThreadPool::work(int thread) {
+  int64_t done = 0;
+  for (int i = 0; i < size_; ++i) {
+    for (Range chunk; runs_[(thread + i) % size_].claim(i == 0, chunk); done += chunk.end - chunk.begin) {
+      invoke_(body_, chunk.begin, chunk.end, thread);
     }
+  }
+  if (done) unfinished_ -= done;
+}
+
+void ThreadPool::serve(int thread) {
+  const auto wanted = [&] { return !runs_[thread].is_empty() || stopping_; };
+  while (!stopping_) {
+    work(thread);
     const auto bedtime = std::chrono::steady_clock::now() + kSpinBeforeSleep;
     while (!spin_until(wanted)) {
       if (std::chrono::steady_clock::now() < bedtime) continue;

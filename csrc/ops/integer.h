@@ -13,7 +13,7 @@
 //   multiplier(n), finish(sum, it)   n times the total of each word
 #pragma once
 
-#include <cmath>
+#include <new>
 
 #include "ops/integer_layout.h"
 
@@ -100,7 +100,7 @@ void round_row(const Matrix& m, const float* x, int64_t row, int64_t rows, float
     const auto four = fold_to_four<uint32_t>(sums, add);
     const uint32_t first = four[0] + four[1], second = four[2] + four[3], minus = -Codes::kMiddle;
     const int32_t start = Inputs::kIsWide ? minus * (first + second) : Dots::start(minus * first, minus * second);
-    write_as(to, Stretch{start, Dots::multiplier(multiple), static_cast<int32_t>(first + second) * multiple});
+    new (to) Stretch{start, Dots::multiplier(multiple), static_cast<int32_t>(first + second) * multiple};
   }
 }
 
@@ -110,7 +110,7 @@ struct IntegerTile {
   int64_t panel_bytes;
   const uint8_t* inputs;
   int64_t row_pitch, stretch_pitch;
-  float* totals;          // [rows, kTotalsPitch]
+  float* totals;          // [kMaxRows, kTotalsPitch]
   int64_t ahead;          // from a panel's start, where to begin prefetching
   int64_t ahead_per_run;  // the bytes that this tile prefetches while it multiplies a run
 };
@@ -128,6 +128,7 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& t
   const auto header = [&](int c) { return group + c / kVectorsPerPanel * panel_bytes; };
   const uint8_t *stretch = tile.inputs, *ahead = group + tile.ahead;
 
+#pragma GCC unroll 32
   for (int i = 0; i < kRows * kColumns; ++i) store(total(i / kColumns, i % kColumns), Floats{});
   for (int64_t g = 0; g < groups.count; ++g, group += groups.bytes) {
     const uint8_t *run = group + groups.runs_at, *const end = group + groups.bytes;
@@ -139,38 +140,25 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& t
       }
       const uint8_t* x = stretch + sizeof(Stretch);
       do {
-#pragma GCC unroll 16
-        for (int part = 0; part < kRunInputBytes / 4; ++part) {
-          Ints codes[kColumns];
-#pragma GCC unroll 16
-          for (int c = 0; c < kColumns; ++c) {
-            const uint8_t* at = run + c / kVectorsPerPanel * panel_bytes + c % kVectorsPerPanel * sizeof(Words);
-            if constexpr (kIsWide) {
-              const Pairs pairs = read_as<Pairs>(at + part / 2 * kStepBytes);
-              codes[c] = bits_as<Ints>(part % 2 ? pairs >> 8 : pairs & 0xff);
-            } else {
-              codes[c] = bits_as<Ints>(Codes::template quad<Words>(at, part));
-            }
-          }
-#pragma GCC unroll 8
-          for (int r = 0; r < kRows; ++r) {
-            const Ints inputs = word(x, r, 4 * part);
-#pragma GCC unroll 16
-            for (int c = 0; c < kColumns; ++c) {
-              Ints& sum = sums[r][c];
-              sum = kIsWide ? Dots::add_shorts(sum, codes[c], inputs) : Dots::add_bytes(sum, codes[c], inputs);
-            }
-          }
-          if (part * kStepBytes <= Codes::kRunBytes) {
+#pragma GCC unroll 64
+        for (int i = 0; i < kRunInputBytes / 4 * kPanels; ++i) {
+          const int part = i / kPanels, p = i % kPanels;
+          Ints codes[kVectorsPerPanel];
 #pragma GCC unroll 4
-            for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * panel_bytes + part * kStepBytes);
+          for (int v = 0; v < kVectorsPerPanel; ++v) codes[v] = Codes::vector(run + p * panel_bytes + v * sizeof(Words), part);
+#pragma GCC unroll 32
+          for (int j = 0; j < kRows * kVectorsPerPanel; ++j) {
+            const int r = j / kVectorsPerPanel, v = j % kVectorsPerPanel;
+            Ints &sum = sums[r][p * kVectorsPerPanel + v], inputs = word(x, r, 4 * part);
+            sum = kIsWide ? Dots::add_shorts(sum, codes[v], inputs) : Dots::add_bytes(sum, codes[v], inputs);
           }
+          if (part * kStepBytes <= Codes::kRunBytes) __builtin_prefetch(ahead + p * panel_bytes + part * kStepBytes);
           if (kRows > 2) asm volatile("" : "+r"(run));  // reload the codes: kept in registers, they would push out sums
         }
         run += Codes::kRunBytes, x += kRunInputBytes, ahead += tile.ahead_per_run;
       } while (kIsWide && run < end);
 
-      Floats scales[kColumns] = {};
+      Floats scales[kColumns];
       with_type(groups.dtype, [&](auto type) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int c = 0; c < kColumns; ++c) {
@@ -201,7 +189,7 @@ void multiply_integer_rows(const IntegerTile<Codes>& tile, int64_t rows, const u
   if constexpr (kRows > 1) {
     if (rows < kRows) return multiply_integer_rows<Codes, kRows - 1>(tile, rows, data, panels);
   }
-  constexpr int kPanels = kRows == 1 ? 4 : panels_for(std::max(kRows, kMaxRows - 1));
+  constexpr int kPanels = panels_for(kRows == 1 ? 2 : kMaxRows);
   for (int64_t p = 0; p < panels;) {
     const bool is_full = p + kPanels <= panels;
     (is_full ? multiply_integer_tile<Codes, kRows, kPanels> : multiply_integer_tile<Codes, kRows, 1>)(
@@ -216,17 +204,18 @@ void multiply_integers(const IntegerProduct& p) {
   const RoundedInputs<Codes> in(p.matrix, p.rows);
   const int64_t panel_bytes = groups.count * groups.bytes, tiles = ceil_div(p.rows, in.height);
   const uint8_t* const data = static_cast<const uint8_t*>(p.matrix.data) + p.first_panel * panel_bytes;
-  for (int64_t t = 0; t < tiles; ++t) {
-    const int64_t first = t * in.height, rows = std::min(in.height, p.rows - first);
-    // The tiles share the fetching of the next panels.
-    const int64_t ahead = tiles == 1 ? 512 : p.panels * panel_bytes + t * panel_bytes / tiles;
-    const IntegerTile<Codes> tile{groups, panel_bytes, p.rounded + in.row_at(first), in.pitch, in.height * in.pitch,
-                                  p.totals + first * kTotalsPitch, ahead, groups.bytes / (groups.runs * tiles)};
+  alignas(64) float totals[kMaxRows][kTotalsPitch];
+  IntegerTile<Codes> tile{groups, panel_bytes, p.rounded, in.pitch, in.height * in.pitch, totals[0], 0,
+                          groups.bytes / (groups.runs * tiles)};
+  for (int64_t t = 0, first = 0; t < tiles; ++t, first += in.height, tile.inputs += in.stretches * tile.stretch_pitch) {
+    const int64_t rows = std::min(in.height, p.rows - first);
+    tile.ahead = prefetch_for(panel_bytes, p.panels, t, tiles).ahead;
+    for (int64_t r = first; r < first + rows; ++r) prefetch_outputs(p.matrix, p.first_panel, p.panels, p.out[r]);
     multiply_integer_rows(tile, rows, data, p.panels);
-    for (int64_t r = first; r < first + rows; ++r) {
-      const float unit = read_as<float>(p.rounded + in.units_at + r * sizeof(float));
-      float* totals = p.totals + r * kTotalsPitch;
-      for (int64_t i = 0; i < p.panels * kPanel; i += kLanes) store(totals + i, load(totals + i) * unit);
+    for (int64_t r = 0; r < rows; ++r) {
+      const float unit = read_as<float>(p.rounded + in.units_at + (first + r) * sizeof(float));
+      for (int64_t i = 0; i < p.panels * kPanel; i += kLanes) store(totals[r] + i, load(totals[r] + i) * unit);
+      write_outputs(p.matrix, p.bias, p.first_panel, p.panels, totals[r], kPanel, p.out[first + r]);
     }
   }
 }

@@ -40,6 +40,13 @@ struct IntegerCodesOf {
     }
   }
 
+  // The codes that meet one word of a run's inputs: two of 16 bits for int8, and otherwise a quad.
+  static FL_INLINE Ints vector(const uint8_t* run, int word) {
+    if constexpr (kBits < 8) return Ints(quad<Words>(run, word));
+    const Pairs pairs = read_as<Pairs>(run + word / 2 * kStepBytes);
+    return Ints(word % 2 ? pairs >> 8 : pairs & 0xff);
+  }
+
   static FL_INLINE uint32_t swap_middle(uint32_t x) { return (x & 0xff0000ff) | (x >> 8 & 0xff00) | (x << 8 & 0xff0000); }
 
   static FL_INLINE void read(const uint8_t* run, uint8_t* codes) {

@@ -88,8 +88,8 @@ class Work {
     const Part part{first_row, std::min(block_rows_, job_.rows - first_row), in_block * kUnit,
                     std::min(taken * kUnit, count_panels(m_) - in_block * kUnit)};
     if (m_.integer) {
-      integers().multiply({m_, rounded_block(first_row), part.rows, part.first_panel, part.panels, spare});
-      write_totals(part, spare);
+      integers().multiply({m_, rounded_block(first_row), part.rows, part.first_panel, part.panels, job_.bias,
+                           {job_.out[first_row], job_.out.stride}});
     } else if (m_.codes) {
       compute_quantized(part, spare);
     } else if (part.rows >= kWidenFrom && m_.dtype != kFloat32 && !rounds_inputs()) {
@@ -130,10 +130,12 @@ class Work {
     const Rows x = prepared_ ? Rows{prepared_, depth()} : job_.x;
     const int64_t panel_bytes = panel_elements(m_) * size_of(m_.dtype);
     const char* panels = static_cast<const char*>(m_.data) + part.first_panel * panel_bytes;
+    int64_t tile = 0;
     for_row_tiles(part.rows, [&](int64_t offset, int64_t height) {
       const int64_t row = part.first_row + offset;
       alignas(64) float sums[kMaxRows][kTotalsPitch];
-      multiply({{x[row], x.stride}, height, depth(), panels, panel_bytes, part.panels, {sums[0], kTotalsPitch}});
+      const Prefetch prefetch = prefetch_for(panel_bytes, part.panels, tile++, ceil_div(part.rows, kMaxRows));
+      multiply({{x[row], x.stride}, height, depth(), panels, panel_bytes, part.panels, {sums[0], kTotalsPitch}, prefetch});
       for (int64_t r = 0; r < height; ++r) write_outputs(part, row + r, sums[r]);
     });
   }

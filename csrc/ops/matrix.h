@@ -81,6 +81,10 @@ const float* widen_lines(const typename Format::Element* lines, int64_t depth, f
   return to;
 }
 
+FL_INLINE void prefetch_outputs(const Matrix& m, int64_t first_panel, int64_t panels, float* out) {
+  for (int64_t p = first_panel >> m.gated; p < (first_panel + panels) >> m.gated; ++p) __builtin_prefetch(out + p * kPanel, 1);
+}
+
 // Applies the bias and the gate to one row's sums of some panels, which are `pitch` apart.
 FL_INLINE void write_outputs(const Matrix& m, const float* bias, int64_t first_panel, int64_t panels, const float* sums,
                              int64_t pitch, float* out) {

@@ -90,12 +90,6 @@ class TallProduct {
                                  : widen_lines<Plain<Half>>(static_cast<const Half*>(lines), depth_at(k), spare);
   }
 
-  FL_INLINE void prefetch_outputs(int64_t row, int64_t first_panel, int64_t panels) const {
-    for (int64_t p = first_panel >> m_.gated; p < (first_panel + panels) >> m_.gated; ++p) {
-      __builtin_prefetch(op_.out[row] + p * kPanel, 1);
-    }
-  }
-
   // `totals` is [kMaxPanels, kBlockRows, kPanel], with room after it for widened weights.
   void compute(int64_t block_start, int64_t first_panel, int64_t panels, float* totals) const {
     const int64_t rows = std::min(block_rows_, rows_ - block_start);
@@ -115,7 +109,9 @@ class TallProduct {
         for (int64_t row = 0; row < rows; row += kMaxRows) {
           for (int64_t i = 0; i < count; ++i) ahead[i].advance();
           const int64_t finished = is_last_slab && ends_slab ? std::min<int64_t>(kMaxRows, rows - row) : 0;
-          for (int64_t r = row; r < row + finished; ++r) prefetch_outputs(block_start + r, first_panel, panels);
+          for (int64_t r = row; r < row + finished; ++r) {
+            prefetch_outputs(m_, first_panel, panels, op_.out[block_start + r]);
+          }
           multiply_panels<kPanels>(inputs(block_start, row, k), weights, count, depth_at(k),
                                    totals + (p * kBlockRows + row) * kPanel, k > 0);
           for (int64_t r = row; r < row + finished; ++r) {

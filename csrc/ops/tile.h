@@ -14,7 +14,6 @@ namespace {
 constexpr int kPanel = 16;
 constexpr int kVectorsPerPanel = kPanel / kLanes;
 constexpr int kMaxPanels = 4;
-constexpr int kPrefetchBytes = 512;  // ahead of the weights in use: about 5% on Zen 1
 
 // A tile keeps its sums and one line of weights in registers, beside one input and one constant.
 constexpr int kMaxRows = std::min(6, (kRegisters - 2) / kVectorsPerPanel - 1);
@@ -32,6 +31,7 @@ struct Plain {
   using Element = T;
   static constexpr int kDepth = 1;
   static constexpr bool kUnrolled = false;
+  static constexpr bool kIsInMemory = false;
   static FL_INLINE Floats weights(const T* line, int) { return load(line); }
   static FL_INLINE Floats multiply_add(Floats x, Floats w, Floats sum) { return fma(x, w, sum); }
 };
@@ -40,6 +40,12 @@ struct Plain {
 struct CachedFloats : Plain<float> {
   static constexpr bool kUnrolled = true;
   static FL_INLINE Floats multiply_add(Floats x, Floats w, Floats sum) { return fma_in_place(x, w, sum); }
+};
+
+// For weights that are far larger than the caches.
+template <class Format>
+struct InMemory : Format {
+  static constexpr bool kIsInMemory = true;
 };
 
 // Two bfloat16 in a word: a shift widens the first and a mask the second.
@@ -62,6 +68,7 @@ struct Product {
   float* out;  // [rows, 16 per panel]
   int64_t out_stride;
   bool accumulate;  // continue the sums that are in `out`
+  Prefetch prefetch{};
 };
 
 template <class Format, int kRows, int kPanels>
@@ -94,7 +101,8 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& p, int64_t f
       sums[r][c] = Format::multiply_add(splat(x[r * x_stride + k]), weights[c], sums[r][c]);
     }
   };
-  int64_t k = 0;
+  int64_t k = 0, ahead = p.prefetch.ahead;
+  const int64_t lag = line_stride * sizeof(**lines) - (line_stride * sizeof(**lines) * p.prefetch.share >> 16);
   if constexpr (Format::kUnrolled) {
     for (; k + 4 <= depth; k += 4) {
 #pragma GCC unroll 4
@@ -107,9 +115,12 @@ __attribute__((noinline)) void multiply_tile(const Product<Format>& p, int64_t f
   }
   for (; k + Format::kDepth <= depth; k += Format::kDepth) {
     step(k, 0);
-    if constexpr (Format::kDepth == 2) {
+    if constexpr (Format::kIsInMemory) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kPanels; ++i) __builtin_prefetch(lines[i] + kPrefetchBytes / sizeof(*lines[i]));
+      for (int i = 0; i < kPanels; ++i) __builtin_prefetch(reinterpret_cast<const char*>(lines[i]) + ahead);
+      ahead -= lag;
+    }
+    if constexpr (Format::kDepth == 2) {
       asm("" : "+r"(lines[0]));  // reload the line: kept in registers, it would push out sums
       step(k + 1, 1);
     }
@@ -143,7 +154,16 @@ void multiply_packed(const PackedProduct& p) {
   for (int64_t i = 0; i < p.count; ++i) {
     panels[i] = reinterpret_cast<const typename Format::Element*>(p.panels + i * p.panel_bytes);
   }
-  multiply<Format>({p.x.data, p.x.stride, panels, kPanel, p.depth, p.out.data, p.out.stride, false}, p.rows, p.count);
+  multiply<InMemory<Format>>({p.x.data, p.x.stride, panels, kPanel, p.depth, p.out.data, p.out.stride, false, p.prefetch},
+                             p.rows, p.count);
+}
+
+// A lone tile fetches just ahead of itself, unless its panels are too short for that. Several tiles share the fetching
+// of the next panels, so that memory and arithmetic overlap.
+inline Prefetch prefetch_for(int64_t panel_bytes, int64_t panels, int64_t tile, int64_t tiles) {
+  constexpr int64_t kShortPanelBytes = 8192;  // on Zen 3
+  if (tiles == 1 && panel_bytes > kShortPanelBytes) return {};
+  return {panels * panel_bytes + tile * panel_bytes / tiles, Prefetch{}.share / tiles};
 }
 
 // The height, in whole tiles, of the fewest nearly equal blocks of about `most` rows at most.

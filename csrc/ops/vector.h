@@ -126,11 +126,8 @@ constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 // Calls body with a value of the C++ type that `dtype` names.
 template <class Body>
 FL_INLINE void with_type(Dtype dtype, const Body& body) {
-  switch (dtype) {
-    case kFloat32: return body(float{});
-    case kFloat16: return body(Half{});
-    case kBfloat16: return body(Bfloat{});
-  }
+  if (dtype == kFloat16) return body(Half{});
+  return dtype == kBfloat16 ? body(Bfloat{}) : body(float{});
 }
 
 }  // namespace
