@@ -41,6 +41,7 @@ class Simulation:
         pace=CPU_PACE,
         encoding_bytes=1000,
         idle_encoding_bytes=1000,
+        adapter_slots=0,
     ):
         pools = tuple(PoolSpec(KvSpec(1, 16, window), (0,), n, idle) for window, n in zip(windows, blocks, strict=True))
         states = None if saved is None else StatePoolSpec((1,), 1, seqs + saved, saved)
@@ -50,7 +51,7 @@ class Simulation:
         self.pacer = Pacer(1e9, pace)
         self.encodings = EncodingCache(encoding_bytes, idle_encoding_bytes)
         self.encoder = PretendEncoder(encoding_bytes)
-        limits = {"max_num_seqs": seqs, "max_step_tokens": step, "max_ahead": ahead}
+        limits = {"max_num_seqs": seqs, "num_adapter_slots": adapter_slots, "max_step_tokens": step, "max_ahead": ahead}
         self.scheduler = Scheduler(self.cache, self.encodings, self.pacer, **limits)
         self._rng = random.Random(0)
         self.block_size, self.seqs, self.step_tokens, self.tokens_per_s = block_size, seqs, step, 1e9
@@ -59,7 +60,7 @@ class Simulation:
         self.finished, self.computed, self.poisoned = [], 0, set()
         self.num_steps = self.num_state_copies = self.most_running = 0
         self.overlap, self.in_flight, self.lengths, self.events = overlap, [], {}, Counter()
-        self._sequences = []
+        self._sequences, self.adapters = [], [None] * adapter_slots
 
     def add(self, prompt, stops_after=None, **settings):
         each = job(prompt, len(self.jobs), stop_token_ids=frozenset({STOP}), **settings)
@@ -96,7 +97,12 @@ class Simulation:
             else:
                 self.slots[copy.pool][copy.target] = dict(self.slots[copy.pool][copy.source])
         self.pacer.observe_encoder(self.encoder.work(plan))
+        for load in plan.adapter_loads:
+            self.adapters[load.slot] = load.adapter
+            self.events["adapter loads"] += 1
         for advance in plan.advances:
+            slot = advance.adapter_slot
+            assert (None if slot is None else self.adapters[slot]) == self.jobs[advance.job_id].adapter
             self.encoder.check(advance, self.jobs[advance.job_id])
         advances = [filled for advance in plan.advances if (filled := self._fill_in(advance))]
         if plan.is_burst:
@@ -204,7 +210,7 @@ class Simulation:
         if not self.is_hybrid:
             assert advance.state_slot is None
             return
-        state = self.states[advance.state_slot] if advance.start else self.jobs[advance.job_id].cache_salt
+        state = self.states[advance.state_slot] if advance.start else self._root(advance.job_id)
         for position, token in enumerate(advance.token_ids, advance.start):
             state = self._after(state, advance.job_id, position, token)
         self.states[advance.state_slot] = state
@@ -212,7 +218,10 @@ class Simulation:
 
     def _extend(self, job_id, token):
         prints = self.fingerprints[job_id]
-        prints.append(self._after(prints[-1] if prints else self.jobs[job_id].cache_salt, job_id, len(prints), token))
+        prints.append(self._after(prints[-1] if prints else self._root(job_id), job_id, len(prints), token))
+
+    def _root(self, job_id):
+        return self.jobs[job_id].cache_salt, self.jobs[job_id].adapter_key
 
     def _after(self, fingerprint, job_id, position, token):
         return hash((fingerprint, token, *(each.key for each in self.jobs[job_id].media if each.start == position)))

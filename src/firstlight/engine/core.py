@@ -50,6 +50,7 @@ class Core:
             max_num_seqs=config.max_num_seqs,
             max_step_tokens=step_tokens,
             max_ahead=0 if self._overlaps else config.max_ahead,
+            num_adapter_slots=config.adapters.num_slots if config.adapters else 0,
         )
         self._worker = Worker(config, kernels, group)
         self._in_flight: _Flight | None = None  # between steps, only if they overlap
@@ -168,4 +169,6 @@ class Core:
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,
             drafts=self._worker.bursts.draft_counts,
+            running_adapters=scheduler.adapter_slots.running,
+            waiting_adapters=scheduler.adapter_slots.waiting,
         )

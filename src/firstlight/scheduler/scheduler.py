@@ -14,6 +14,7 @@ from itertools import islice
 from operator import attrgetter
 
 from firstlight.plan import PLACEHOLDER, Advance, Job, Plan, Update
+from firstlight.scheduler.adapter_slots import AdapterSlots
 from firstlight.scheduler.cache_manager import CacheManager
 from firstlight.scheduler.encoding_cache import EncodingCache
 from firstlight.scheduler.media import Queue
@@ -46,9 +47,11 @@ class Scheduler:
         max_num_seqs: int,
         max_step_tokens: int,
         max_ahead: int = 0,
+        num_adapter_slots: int = 0,
     ) -> None:
         self.cache = cache
         self.encodings = encodings
+        self.adapter_slots = AdapterSlots(num_adapter_slots)
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.num_preemptions = 0
@@ -68,6 +71,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         sequence = self._sequences[job.id] = Sequence(job, self.cache.block_size, len(self.cache.pools))
         insort(self.waiting, sequence, key=_by_rank)
+        self.adapter_slots.add(job)
 
     def remove(self, job_id: int) -> None:
         """Ends a job for any reason. One that has already ended is left alone."""
@@ -89,11 +93,12 @@ class Scheduler:
             self._owes_turn = draft.queue.for_encoder and first.media.is_under_way
         self._advance_prompts(draft, self._prompts())
         dropped, encodes = self.encodings.take_work()
-        is_burst = self._max_ahead > 0 and not (dropped or encodes) and self._only_decodes(draft)
+        loads = self.adapter_slots.take_loads() if draft.starts else ()
+        is_burst = self._max_ahead > 0 and not (dropped or encodes or loads) and self._only_decodes(draft)
         advances = [
             _describe(each, start, self._reserve(each) if is_burst else 0) for each, start in draft.starts.items()
         ]
-        return Plan(self.cache.take_copies() if advances else [], advances, dropped, encodes)
+        return Plan(self.cache.take_copies() if advances else [], advances, dropped, encodes, loads)
 
     def spoil(self, encoding_id: int) -> None:
         """An encoding of the plan to be committed has failed. Nothing made of it may outlast those who hold it."""
@@ -143,6 +148,7 @@ class Scheduler:
     def _dismiss(self, sequence: Sequence) -> None:
         _take_out(self.running if sequence.is_running else self.waiting, sequence)
         self._release(sequence)
+        self.adapter_slots.remove(sequence.job)
 
     def _release(self, sequence: Sequence, *, will_resume: bool = False) -> None:
         if sequence.is_spoiled:
@@ -150,6 +156,8 @@ class Scheduler:
         sequence.is_running = sequence.is_spoiled = False
         self.cache.release(sequence, will_resume=will_resume)
         sequence.media.release(self.encodings)
+        self.adapter_slots.release(sequence.adapter_slot)
+        sequence.adapter_slot = None
 
     def _advance_decoding(self, draft: _Draft) -> None:
         for sequence in self.running.copy():
@@ -215,6 +223,9 @@ class Scheduler:
     def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
         if draft.short_of_blocks or len(self.running) == self._max_num_seqs:
             return False
+        if not self.adapter_slots.has_room_for(sequence.job):
+            self.adapter_slots.wait(sequence.job)
+            return False
         if (cached := self._look_up(sequence)) is None:
             return False
         if not self.cache.has_room_for(sequence, cached):
@@ -223,6 +234,7 @@ class Scheduler:
         _take_out(self.waiting, sequence)
         insort(self.running, sequence, key=_by_rank)
         sequence.is_running = True
+        sequence.adapter_slot = self.adapter_slots.hold(sequence.job)
         self.cache.attach(sequence, cached, self.running, self.waiting)
         sequence.media.start_at(cached)
         if sequence.num_cached is None:
@@ -288,4 +300,5 @@ def _describe(sequence: Sequence, start: int, ahead: int) -> Advance:
         spans=sequence.media.spans(end),
         rope_shift=sequence.media.rope_shift_at(start),
         ahead=ahead,
+        adapter_slot=sequence.adapter_slot,
     )
