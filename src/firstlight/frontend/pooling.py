@@ -42,6 +42,7 @@ class Reading:
     handling: Handling = field(default_factory=Handling)
     cache_salt: str | None = None
     text_limits: tuple[int | None, int | None] = (None, None)  # in tokens, for the first and the second of a pair
+    max_pair_tokens: int | None = None  # of all pairs together, in which a query counts once for each document
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Pooler:
         if (count := len(self.pooling.labels)) > 1:
             message = f"this model has {count} labels, and a score needs a model with one"
             raise ValidationError(message, param="model", hint="use /classify")
-        finish, results = self._finisher(params), []
+        finish, results, num_tokens = self._finisher(params), [], 0
         for index, document in enumerate(documents):
             try:
                 if index < len(queries):
@@ -128,6 +129,10 @@ class Pooler:
                     results.append(Result(pair, partial(self._vectors.cosine, finish)))
             except ValidationError as error:
                 raise in_prompt(error, index, len(documents)) from None
+            num_tokens += results[-1].num_tokens
+            if num_tokens > (reading.max_pair_tokens or num_tokens):
+                message = f"the pairs of query and document are over {reading.max_pair_tokens} tokens in all"
+                raise ValidationError(message, param="documents", hint="send them as several requests")
         return results
 
     def _read(self, given: object, reading: Reading, limit: int | None = None) -> Prompt:
@@ -136,10 +141,12 @@ class Pooler:
         if fields.get("multi_modal_data"):
             raise ValidationError("only text can be embedded or classified", param="multi_modal_data")
         text, token_ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        kept = limit if limit and limit <= self._context else self._prompts.part_kept(reading.how)
         if token_ids is not None:
-            text, token_ids = None, self._prompts.check_token_ids(list_token_ids(token_ids), "input")
+            if len(token_ids := list_token_ids(token_ids)) > self._context and kept is None:
+                raise self._prompts.too_long(f"{len(token_ids)} tokens")
+            text, token_ids = None, self._prompts.check_token_ids(token_ids, "input")
         elif isinstance(text, str):
-            kept = limit or self._prompts.part_kept(reading.how)
             token_ids = self._prompts.encode(
                 text.lower() if self.pooling.lower_case else text, Tokenization(False), kept
             )

@@ -17,9 +17,10 @@ from firstlight.pooling_params import PoolingParams
 from firstlight.server.errors import Json
 from firstlight.server.reply import WholeReply
 from firstlight.server.requests import QueuedRequest
-from firstlight.server.service import Service
+from firstlight.server.service import MAX_EXPANDED_BYTES, Service
 from firstlight.server.turn import ChatRequest
 
+_MAX_VALUES = MAX_EXPANDED_BYTES // 4  # tokens in a request's jobs, and numbers in their results
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Texts = str | list[str] | None
 
@@ -44,11 +45,11 @@ class _Request(QueuedRequest, kw_only=True):
 
     def reading(self, service: Service, count: int, *, adds: bool = True, **more: Any) -> Reading:
         """For so many inputs, which is checked before any is tokenized."""
-        if count > (limit := service.options.max_n_sequences):
+        if count > (limit := min(service.options.max_n_sequences, _MAX_VALUES // _width(service))):
             raise ValidationError(f"the request has {count} inputs, and the limit is {limit}", param="input")
         adds = adds if self.add_special_tokens is None else self.add_special_tokens
         how = Tokenization(adds, self.truncate_prompt_tokens, self.truncation_side)
-        return Reading(how, Handling(self.priority or 0), self.cache_salt, **more)
+        return Reading(how, Handling(self.priority or 0), self.cache_salt, max_pair_tokens=_MAX_VALUES, **more)
 
 
 class ClassifyRequest(_Request, kw_only=True):
@@ -140,6 +141,11 @@ class RerankRequest(_PairsRequest, kw_only=True):
     query: str
     top_n: _Count | None = None  # 0: all
     return_documents: bool | None = None
+
+
+def _width(service: Service) -> int:
+    spec = service.frontend.config.spec
+    return (spec.pooling and spec.pooling.num_labels) or spec.hidden_size
 
 
 def _listed(texts: _Texts) -> list[str]:
