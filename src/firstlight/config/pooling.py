@@ -1,6 +1,7 @@
 """Decides whether a model embeds or classifies in place of generating, and how."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from firstlight.config.families.bert import ENCODERS
@@ -71,7 +72,7 @@ def read_pooling(config: ModelConfig, source: Source, options: EngineOptions) ->
     recipe = read_recipe(source)
     mode = _choose_mode(architecture, settings.get("seq_pooling_type") or settings.get("pooling_type"), recipe)
     activates = settings.get("use_activation", settings.get("normalize"))
-    common: dict[str, Any] = {"max_length": recipe.max_length, "lower_case": recipe.lower_case}
+    new = partial(Pooling, architecture, task, max_length=recipe.max_length, lower_case=recipe.lower_case)
     _refuse_settings(settings, task, ("logit_mean", "logit_sigma") if task == "embed" else ("dimensions",))
     if task == "embed":
         allowed = _allowed_dimensions(config)
@@ -79,12 +80,11 @@ def read_pooling(config: ModelConfig, source: Source, options: EngineOptions) ->
             raise OptionError(f"in `--pooler-config`, {problem[0]}", hint=problem[1])
         if activates is None:
             activates = recipe.normalizes or not recipe.modes
-        more = {"dimensions": dimensions, "allowed_dimensions": allowed}
-        return Pooling(architecture, task, PoolingSpec(mode), "normalize", activates, **common | more)
+        return new(PoolingSpec(mode), "normalize", activates, dimensions=dimensions, allowed_dimensions=allowed)
     labels = _read_labels(architecture, config)
-    more = {"labels": labels} | {key: settings[key] for key in settings.keys() & {"logit_mean", "logit_sigma"}}
     spec, activation = PoolingSpec(mode, len(labels)), _choose_activation(config, recipe, len(labels))
-    return Pooling(architecture, task, spec, activation, activates is not False, **common | more)
+    mean, sigma = settings.get("logit_mean", 0.0), settings.get("logit_sigma", 1.0)
+    return new(spec, activation, activates is not False, labels=labels, logit_mean=mean, logit_sigma=sigma)
 
 
 def dimensions_problem(dimensions: int, allowed: range | tuple[int, ...]) -> tuple[str, str] | None:
