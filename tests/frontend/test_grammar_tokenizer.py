@@ -2,25 +2,23 @@ import json
 
 from llguidance import grammar_from
 
-from firstlight.config.guidance import load_grammar_tokenizer, new_matcher
+from firstlight.config.guidance import GrammarChecker
 from tests.support.checkpoints import edit_json, write_tokenizer
 from tests.support.engine import grammar_config
 
 
-def test_the_tokenizer_that_checks_grammars_keeps_the_ids_of_special_tokens(tiny_llama, tmp_path):
+def test_the_checker_knows_a_special_token_behind_the_words_that_it_drops(tiny_llama, tmp_path):
     write_tokenizer(tmp_path)
     (tmp_path / "config.json").write_bytes((tiny_llama / "config.json").read_bytes())
     path = tmp_path / "tokenizer.json"
     stored = json.loads(path.read_text())
     last = len(stored["model"]["vocab"])
-    added = stored["added_tokens"][0] | {"id": last, "content": "CALL"}
+    added = stored["added_tokens"][0] | {"id": last, "content": "<call>"}
     edit_json(path, added_tokens=[*stored["added_tokens"], added])
-    config = grammar_config(tmp_path, load_format="dummy")
-    whole, letters = load_grammar_tokenizer(config), load_grammar_tokenizer(config, letters_only=True)
+    checker = GrammarChecker(grammar_config(tmp_path, load_format="dummy"))
 
-    ids = range(whole.vocab_size)
-    assert list(filter(letters.is_special_token, ids)) == list(filter(whole.is_special_token, ids))
-    assert letters.tokenize_str("CALL", parse_special=True)[-1] == last
-    word = max(stored["model"]["vocab"].values())
-    assert (len(whole.decode_bytes([word])) > 1, letters.decode_bytes([word])) == (True, b"")
-    assert any(new_matcher(letters, grammar_from("regex", "é+")).compute_bitmask())
+    assert list(map(checker.special_id, ["<call>", "<s>", "<other>", "a"])) == [last, 1, None, None]
+    for rule in ("<call> /é+/", f'<[{last}]> "upon"', '"once upon" <call>'):
+        assert checker.find_fault(grammar_from("lark", f"start: {rule}")) is None
+    for rule in ("<other>", "<[333]>"):
+        assert checker.find_fault(grammar_from("lark", f"start: {rule}"))

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from llguidance import LLTokenizer, grammar_from
+from llguidance import grammar_from
 
 from firstlight.config.declare import suggest
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.guidance import load_grammar_tokenizer, new_matcher
+from firstlight.config.guidance import GrammarChecker
 from firstlight.exceptions import OptionError, ValidationError
 from firstlight.frontend.parsers import CallSyntax
 from firstlight.frontend.schemas import Schema, check_size, read_schema, subschemas
@@ -144,18 +144,14 @@ class Grammars:
         """Rules for any text in which each trigger is followed by its body, given in Lark."""
         rules = [f"start: ({' | '.join(f'tag_{i}' for i in range(len(tags)))})* tail", "tail: TEXT", r"TEXT: /(.|\n)*/"]
         for index, (trigger, body) in enumerate(tags):
-            lazy = "[lazy]" if self._special_id(trigger) is None else ""
+            lazy = "[lazy]" if self._checker.special_id(trigger) is None else ""
             rules += [f"lead_{index}{lazy}: TEXT {self._literal(trigger)}", f"tag_{index}: lead_{index} {body}"]
         return rules
 
     def _literal(self, text: str) -> str:
         """In Lark. A special token in the text has to be named by its id."""
-        parts = [(part, self._special_id(part)) for part in re.split(r"(<[^<>]+>)", text) if part]
+        parts = [(part, self._checker.special_id(part)) for part in re.split(r"(<[^<>]+>)", text) if part]
         return " ".join(json.dumps(part) if token_id is None else f"<[{token_id}]>" for part, token_id in parts)
-
-    def _special_id(self, text: str) -> int | None:
-        ids = self._tokenizer.tokenize_bytes(text.encode(errors="replace"), parse_special=True)
-        return ids[0] if len(ids) == 1 and self._tokenizer.is_special_token(ids[0]) else None
 
     def _schema(self, given: object, param: str, params: StructuredOutputsParams | None = None) -> str:
         """The schema as checked JSON text, with the rules for blank space in it."""
@@ -183,13 +179,11 @@ class Grammars:
         return grammar
 
     def _validate(self, grammar: str) -> str | None:
-        matcher = new_matcher(self._tokenizer, grammar)
-        matcher.compute_bitmask()  # some faults show only when the first token is asked for
-        return matcher.get_error()[:500].strip() if matcher.is_error() else None
+        return self._checker.find_fault(grammar)
 
     @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        return load_grammar_tokenizer(self._config, letters_only=True)
+    def _checker(self) -> GrammarChecker:
+        return GrammarChecker(self._config)
 
 
 def _json_grammar(schema: str) -> str:
