@@ -76,8 +76,8 @@ def process_dict_updates(
 
     for row in batch_update.removed:
         put(row, None)
-    for row, *request in batch_update.added:
-        put(row, new_state(*request))
+    for row, params, prompt, output in batch_update.added:
+        put(row, new_state(params, prompt, output))
     for source, target, direction in batch_update.moved:
         displaced = req_entries.get(target) if direction is MoveDirectionality.SWAP else None
         put(target, req_entries.get(source))

@@ -7,6 +7,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from firstlight.readers import OneOf
+from firstlight.sampling_params import read_field
 from firstlight.server.errors import JsonResponse
 from firstlight.server.service import Service
 
@@ -24,7 +26,7 @@ class _Development:
     async def sleep(self, http: Request) -> Response:
         self._status.check()
         text, mode = http.query_params.get("level", "1"), http.query_params.get("mode", "abort")
-        level = {"0": 0, "1": 1, "2": 2}.get(text, text)
+        level = int(read_field("level", OneOf("0", "1", "2"), text))
         await asyncio.wrap_future(self._thread.submit(self._engine.sleep.begin, level, mode))
         return JsonResponse({"status": "sleeping", "level": level})
 
