@@ -74,6 +74,14 @@ def allow_many_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
+def give_back_freed_memory() -> None:
+    """glibc keeps what a start has freed, since later allocations lie beyond it. Other C libraries lack the call."""
+    import ctypes
+
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def says_out_of_memory(error_text: str) -> bool:
     """torch raises a RuntimeError where Python would raise a MemoryError."""
     signs = ("MemoryError", "Cannot allocate memory", "can't allocate memory", "std::bad_alloc")

@@ -12,7 +12,7 @@ import torch
 
 from firstlight import progress
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.host import pin_to
+from firstlight.config.host import give_back_freed_memory, pin_to
 from firstlight.engine.adapters import ReceivedAdapters
 from firstlight.engine.core import Core
 from firstlight.engine.messages import (
@@ -178,6 +178,7 @@ class Loop:
 def _start_collecting() -> None:
     gc.freeze()  # otherwise each full collection walks all of torch, in the middle of a step
     gc.enable()
+    give_back_freed_memory()
 
 
 def _warm_up(core: Core, num_token_ids: int) -> None:

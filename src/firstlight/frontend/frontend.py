@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from firstlight.config.host import give_back_freed_memory
 from firstlight.engine.replicas import Replicas
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.adapters import AdapterCache
@@ -45,6 +46,7 @@ class Frontend:
             config.weights.describe(config.dtype),
             config.memory.describe(),
         )
+        give_back_freed_memory()
         engine.start(config)
 
     def announce(self) -> None:
