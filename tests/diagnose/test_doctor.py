@@ -154,6 +154,12 @@ def test_a_missing_or_broken_template_only_warns(doctor, tiny_llama, tmp_path):
     assert having("warn", doctor(model, "--chat-template", "{{ 1 / 0 }}")[1]) == {"chat template": None}
 
 
+def test_an_embedding_model_needs_no_template(doctor, tiny_llama, tmp_path):
+    edit_json((model := copy_of(tiny_llama, tmp_path)) / "tokenizer_config.json", remove=["chat_template"])
+    status, checks = doctor(model, "--convert", "embed")
+    assert (status, having("warn", checks)) == (0, {})
+
+
 def test_a_bad_certificate_fails(doctor, tmp_path):
     status, checks = doctor("--ssl-certfile", tmp_path / "absent.pem")
     assert (status, list(having("fail", checks))) == (2, ["port"])

@@ -199,6 +199,8 @@ class _Steps:
             raise Skip("no tokenizer")
         if info.processor and info.processor.encoder.is_attended_to:
             raise Skip("the model only transcribes")
+        if self._model.pooling:
+            raise Skip("the model embeds or classifies")
         if "default" not in info.renderer.templates:
             return warn("missing-chat-template", "the model has none, so chat requests will fail")
         form, variables = self._options.chat_template_content_format, self._options.default_chat_template_kwargs
