@@ -19,6 +19,7 @@ from firstlight.bench.options import StartupOptions
 from firstlight.bench.output import Figures, ResultFile, Row, print_table, usual_percentiles
 from firstlight.config.catalogue import for_llm
 from firstlight.config.resolve import Model
+from firstlight.config.source import Source
 from firstlight.exceptions import FirstlightError, OptionError
 from firstlight.llm import LLM
 from firstlight.log import logger
@@ -37,12 +38,12 @@ class _Engine(LLM):
 def run(options: StartupOptions, engine_options: Mapping[str, Any]) -> None:
     if not options.num_iters_cold + options.num_iters_warm:
         raise OptionError("`--num-iters-cold` and `--num-iters-warm` are both 0, so there is nothing to measure")
-    file, folder = ResultFile(options.output_json), Model(for_llm(engine_options)).source.folder
+    file, source = ResultFile(options.output_json), Model(for_llm(engine_options)).source
     starts: dict[str, list[tuple[float, dict[str, float]]]] = {"cold": [], "warmup": [], "warm": []}
     for kind, done in starts.items():
         for _ in range(getattr(options, f"num_iters_{kind}")):
             if kind == "cold":
-                _drop_from_file_cache(folder)
+                _drop_from_file_cache(source)
             done.append(_start(engine_options))
     figures: Figures = {"model_id": engine_options["model"]}
     rows: list[Row] = []
@@ -63,9 +64,10 @@ def run(options: StartupOptions, engine_options: Mapping[str, Any]) -> None:
     file.save(figures)
 
 
-def _drop_from_file_cache(folder: Path) -> None:
+def _drop_from_file_cache(source: Source) -> None:
     """Pages that a running process has mapped stay."""
-    for path in filter(Path.is_file, folder.iterdir() if hasattr(os, "posix_fadvise") else ()):
+    paths = [source.folder / name for name in source.gguf.headers] if source.gguf else source.folder.iterdir()
+    for path in filter(Path.is_file, paths if hasattr(os, "posix_fadvise") else ()):
         with suppress(OSError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

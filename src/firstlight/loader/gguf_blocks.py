@@ -82,6 +82,12 @@ def _k_scales(blocks: Array) -> tuple[Tensor, Tensor]:
     return _times(_halves(blocks, 0), eight(scales, rest)), _times(-_halves(blocks, 2), eight(minima, rest >> 4))
 
 
+def _q8_0(blocks: Array) -> Decoded:
+    codes = _field(blocks, 2, 32)
+    codes ^= np.uint8(128)  # from signed
+    return Decoded(codes, _halves(blocks, 0))
+
+
 def _q4_k(blocks: Array) -> Decoded:
     return Decoded(_spread(_field(blocks, 16, 128), 4, 32), *_k_scales(blocks))
 
@@ -97,7 +103,7 @@ def _q6_k(blocks: Array) -> Decoded:
 
 
 _DECODERS: dict[str, Callable[[Array], Decoded]] = {
-    "Q8_0": lambda blocks: Decoded(_field(blocks, 2, 32) ^ np.uint8(128), _halves(blocks, 0)),
+    "Q8_0": _q8_0,
     "Q4_0": lambda blocks: Decoded(_four_bits(blocks, 2), _halves(blocks, 0)),
     "Q4_1": lambda blocks: Decoded(_four_bits(blocks, 4), _halves(blocks, 0), _halves(blocks, 2)),
     "Q5_0": lambda blocks: Decoded(_five_bits(blocks, 2), _halves(blocks, 0)),

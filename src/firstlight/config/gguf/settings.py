@@ -13,12 +13,8 @@ from firstlight.log import logger, quote
 from firstlight.readers import Boolean, Integer, Number, OneOf, Reader, Text
 
 ROPE_DIVISORS = "rope_freqs.weight"
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3moe": "Qwen3MoeForCausalLM",
-}
+_ARCHITECTURES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3moe": "Qwen3Moe"}
+_LAST_TOKEN = 3  # as a `pooling_type`
 _NOT_MODELS = {
     "adapter": "a LoRA adapter",
     "clip": "a vision encoder",
@@ -88,11 +84,11 @@ def read_config(gguf: Gguf) -> dict[str, Any]:
     own.require("attention.value_length", head_dim)
     own.require("rope.dimension_count", head_dim)
     own.require("attention.causal", True)
-    if own.get("pooling_type", Integer(), 0):
-        raise _unsupported(f"{quote(architecture)} with pooling, for embeddings or reranking,")
+    if (pooling := own.get("pooling_type", Integer(), 0)) not in (0, _LAST_TOKEN):
+        raise _unsupported(f"{quote(architecture)} with pooling other than by the last token")
     types = {FORMATS[tensor.type].name for _, tensor in gguf.tensors.values() if tensor.type in FORMATS}
     config = {
-        "architectures": [_ARCHITECTURES[architecture]],
+        "architectures": [_ARCHITECTURES[architecture] + ("Model" if pooling else "ForCausalLM")],
         # Quantized blocks have float16 scales, so whatever of them is dequantized is within its range.
         "dtype": "bfloat16" if "BF16" in types else "float32" if types == {"F32"} else "float16",
         "vocab_size": gguf.tensors["token_embd.weight"][1].shape[0],
