@@ -2,9 +2,10 @@
 
 import math
 import time
+from array import array
 from collections.abc import Callable, Sequence
+from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,8 +23,9 @@ class Repeater:
     def __init__(self, config: EngineConfig, kernels: Kernels, inputs: Inputs, logits_of: Forward) -> None:
         """`logits_of` runs the whole model, and can be recorded."""
         self._inputs = inputs
-        self._draws = np.zeros((LOGIT_ROWS, len(Draw._fields)))
-        draws, num_token_ids = torch.from_numpy(self._draws), config.vocabulary.size
+        self._pass_s = 0.001  # the latest
+        draws, num_token_ids = torch.zeros(LOGIT_ROWS, len(Draw._fields), dtype=torch.float64), config.vocabulary.size
+        self._draws = draws.numpy().reshape(-1).data
 
         def forward(rows: int) -> Tensor:
             logits = logits_of(rows)
@@ -43,17 +45,21 @@ class Repeater:
         told of their tokens: in this loop, every line costs.
         """
         rows, passes, now = len(states), [], time.perf_counter()
-        is_random = any(state.sampling.temperature for state in states)
+        if (left_s := deadline - now) < most * self._pass_s:
+            most = max(1, int(left_s / self._pass_s))
+        # Made now for every pass, while the code for it is in the caches.
+        planned = [array("d", chain.from_iterable(state.draw(ahead) for state in states)) for ahead in range(most)]
+        draws = self._draws[: len(planned[0])]
         ends = {NOT_FINITE, ALL_MASKED}.union(*(state.sampling.stop_token_ids for state in states))
         progress.tick()
-        for done in range(most):
-            if is_random or not done:
-                self._draws[:rows] = [state.draw(done) for state in states]
+        for each in planned:
+            draws[:] = each
             self._pass(rows)
             passes.append(token_ids := self._inputs.move_on(rows))
             began, now = now, time.perf_counter()
             if 2 * now - began > deadline or not ends.isdisjoint(token_ids) or not may_go_on():
                 break
+        self._pass_s = now - began
         return passes
 
 
