@@ -23,7 +23,7 @@ class _Reader(NamedTuple):
 
     track: Track
     lane: Lane
-    count: int  # of tokens to guess
+    length: int  # of its draft
 
 
 class DraftModelSpeculator(Speculator):
@@ -62,8 +62,10 @@ class DraftModelSpeculator(Speculator):
             self._guessing_s = time.perf_counter() - began
         else:
             self._guessing_s = 0.0
-            for estimate in (self._odds, self._pass_s, self._token_s, *(track.odds for track in tracks)):
-                estimate.fade()
+            self._pass_s.fade()
+            self._token_s.fade()
+            for odds in (self._odds, *(track.odds for track in tracks)):
+                odds.fade()
         return [track.guess for track in tracks]
 
     def _choose_readers(self, tracks: list[Track], limits: list[int]) -> list[_Reader]:
@@ -87,7 +89,7 @@ class DraftModelSpeculator(Speculator):
 
     def _catch_up(self, readers: list[_Reader]) -> list[_Reader]:
         """Reads some of the first long backlog. Returns those with little left to read."""
-        ready, behind = [], []
+        ready, behind = list[_Reader](), list[_Reader]()
         short = max(_LEAST_READ, self._longest + 1)
         for reader in readers:
             (ready if len(reader.track.token_ids) - len(reader.lane.token_ids) <= short else behind).append(reader)
@@ -116,7 +118,7 @@ class DraftModelSpeculator(Speculator):
             for reader, token_id in zip(readers, self._run(advances, copies), strict=True):
                 reader.track.guess.append(token_id)
             depth += 1
-            readers = [reader for reader in readers if reader.count > depth]
+            readers = [reader for reader in readers if reader.length > depth]
         if depth:
             self._pass_s.learn((time.perf_counter() - began) / depth)
 
