@@ -24,7 +24,8 @@ class Response:
         self._protocol = h11.Connection(h11.CLIENT)
 
     async def ask(self, request: h11.Request, body: bytes) -> None:
-        self._writer.write(b"".join(map(self._protocol.send, (request, h11.Data(body), h11.EndOfMessage()))))
+        send = self._protocol.send
+        self._writer.write(send(request) + send(h11.Data(body)) + send(h11.EndOfMessage()))
         while not isinstance(event := await self._next_event(), h11.Response):
             pass
         self.status = event.status_code

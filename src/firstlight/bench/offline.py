@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -17,6 +18,8 @@ from firstlight.exceptions import OptionError
 from firstlight.llm import LLM
 from firstlight.outputs import RequestOutput
 from firstlight.sampling_params import SamplingParams
+
+_bar = partial(tqdm, disable=None)  # only on a terminal
 
 
 class _Engine(LLM):
@@ -42,10 +45,6 @@ class _Engine(LLM):
         start = time.perf_counter()
         outputs = self.generate(prompts, params, use_tqdm=show and _bar)
         return time.perf_counter() - start, outputs
-
-
-def _bar(*items: Any, **settings: Any) -> Any:
-    return tqdm(*items, **settings, disable=None)
 
 
 def latency(options: LatencyOptions, engine_options: Mapping[str, Any]) -> None:

@@ -179,7 +179,8 @@ def _find_wording(options: ServeOptions, model: str) -> Wording:
         return Words()
     name = options.tokenizer or model
     try:
-        return TokenizedWords(Tokenizer(Source(name, None, EngineOptions(model=name)).folder))
+        source = Source(name, None, EngineOptions(model=name), wants="tokenizer.json")
+        return TokenizedWords(Tokenizer(source.gguf or source.folder))
     except FirstlightError as error:
         if options.tokenizer:
             raise

@@ -4,13 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from firstlight.config.spec import ModelSpec
 from firstlight.frontend.frontend import Frontend
 from firstlight.frontend.generation import Generation, Output
-from firstlight.frontend.media.items import Sound
 from firstlight.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from firstlight.frontend.media.items import Sound
 
 Task = Literal["transcribe", "translate"]  # translation is into English
 
@@ -65,7 +67,7 @@ class Transcription(ABC):
 
     tells_speakers_apart: ClassVar[bool] = False
 
-    def __init__(self, frontend: Frontend, order: Order, sound: Sound) -> None:
+    def __init__(self, frontend: Frontend, order: Order, sound: "Sound") -> None:
         self.frontend = frontend
         self.order = order
         self.sound = sound

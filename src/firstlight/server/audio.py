@@ -6,14 +6,13 @@ import threading
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, closing
+from typing import TYPE_CHECKING
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from firstlight.exceptions import FirstlightError, ValidationError
-from firstlight.frontend.media.decoding import read_sound
-from firstlight.frontend.media.items import Sound
 from firstlight.frontend.transcription import Task, Transcription, find_transcription
 from firstlight.log import logger, quote
 from firstlight.server.audio_formats import render
@@ -24,6 +23,9 @@ from firstlight.server.body import Bodies
 from firstlight.server.errors import HttpError, Json
 from firstlight.server.reply import STREAM_HEADERS, encode_event
 from firstlight.server.service import Service
+
+if TYPE_CHECKING:
+    from firstlight.frontend.media.items import Sound
 
 TASKS: dict[str, Task] = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 _CHUNK_OBJECTS = {"transcribe": "transcription.chunk", "translate": "translation.chunk"}
@@ -55,7 +57,9 @@ class AudioRoutes:
 
             return _Reply(service, request, await service.media_work.run(http, prepare))
 
-    def _decode(self, data: bytes, abandoned: threading.Event) -> Sound:
+    def _decode(self, data: bytes, abandoned: threading.Event) -> "Sound":
+        from firstlight.frontend.media.decoding import read_sound  # it imports numpy, which text has no need of
+
         info = self._service.frontend.info
         assert info.media is not None
         assert info.processor is not None
