@@ -18,6 +18,7 @@ from firstlight.plan import TokenScore, Update
 from firstlight.sampling_params import BeamSearchParams, StructuredOutputsParams
 from tests.support.checkpoints import random_tokens
 from tests.support.engine import job
+from tests.support.published import make
 
 VOCABULARY, END, PROMPT = 9, 0, [1, 2, 3]
 
@@ -131,3 +132,15 @@ def test_beams_are_those_of_transformers_and_keep_to_a_grammar(tiny_llama):
         assert totals == pytest.approx(theirs.sequences_scores.tolist(), abs=1e-3)  # 20 float32 logprobs of 1e-5 each
     assert {each.text for each in chosen.sequences} == {"ax", "ayz"}
     assert 2 <= len(chosen.sequences) < 16
+
+
+@pytest.mark.full
+def test_the_beams_of_a_hybrid_each_go_on_from_their_own_state(tmp_path):
+    published, prompt = make("qwen3.5-text", num_hidden_layers=4), random_tokens(21)
+    with LLM(published.write(tmp_path), dtype="float32", skip_tokenizer_init=True) as llm:
+        (found,) = llm.beam_search(prompt, BeamSearchParams(3, 14, ignore_eos=True))
+    assert len(found.sequences) == 3
+    for beam in found.sequences:
+        logprobs = published.logits(beam.tokens).log_softmax(-1)[len(prompt) - 1 : -1]
+        expected = logprobs.gather(1, torch.tensor(beam.tokens[len(prompt) :])[:, None]).sum().item()
+        assert beam.cum_logprob == pytest.approx(expected, abs=1e-3)
