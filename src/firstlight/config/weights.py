@@ -53,7 +53,8 @@ class Weights(Struct, frozen=True):
         return scheme.layout(self.quantization.made_scale_dtype) if scheme and self.quantization else None
 
     def describe(self, dtype: str) -> str:
-        kinds = " and ".join([*sorted({layout.kind for layout in self.layouts}), dtype])
+        quantized = ", ".join(sorted({layout.kind for layout in self.layouts}))
+        kinds = f"{quantized} and {dtype}" if quantized else dtype
         return f"random {kinds}" if self.tensors is None else kinds
 
 
@@ -67,7 +68,7 @@ def find_weights(
     if quantization is None or quantization.at_load:
         _check_is_not_quantized(plain)
     gathered = gather(plain, quantization) if quantization else plain
-    tensors = _without_twins((rename(name) or name, stored) for name, stored in gathered.items())
+    tensors: dict[str, Stored] = _without_twins((rename(name) or name, stored) for name, stored in gathered.items())
     if quantization and not quantization.at_load:
         _check_is_quantized(tensors, quantization)
     return Weights(tensors, quantization)

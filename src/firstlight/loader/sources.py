@@ -149,7 +149,7 @@ class Noise:
             return normal * _RANDOM_DEVIATION
         if kind == "fp8":
             return (2 * normal).to(torch.float8_e4m3fn).view(torch.uint8)
-        return ((2 * normal).round().clamp(-7, 7) + 2 ** (BITS[kind] - 1)).to(torch.uint8)
+        return ((2 * normal).round().clamp(-7, 7) + (1 << BITS[kind] - 1)).to(torch.uint8)
 
 
 def _seeded(seed: int) -> torch.Generator:
