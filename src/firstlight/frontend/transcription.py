@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -86,7 +86,7 @@ class Transcription(ABC):
 
     def close(self) -> None:
         """Frees the samples now. After a failure, its traceback would keep them until the next collection."""
-        self.sound = Sound(self.sound.samples[:0].copy(), self.sound.rate)
+        self.sound = replace(self.sound, samples=self.sound.samples[:0].copy())
 
 
 def find_transcription(spec: ModelSpec) -> type[Transcription] | None:
