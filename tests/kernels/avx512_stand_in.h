@@ -51,7 +51,7 @@ inline __m512 stand_in_dpbf16(__m512 sum, __m512bh a, __m512bh b) {
 }
 
 template <class Each>
-inline __m512i by_halves(const Each& each, __m512i a, __m512i b, __m512i c = {}) {
+inline __m512i by_halves(const Each& each, __m512i a, __m512i b, __m512i c = __m512i{}) {
   Halves<__m512i, __m256i> x{a}, y{b}, z{c};
   for (int i = 0; i < 2; ++i) z.half[i] = each(x.half[i], y.half[i], z.half[i]);
   return z.whole;

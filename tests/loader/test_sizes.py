@@ -27,6 +27,8 @@ def test_a_file_of_skipped_tensors_is_neither_fetched_nor_read(tmp_path, monkeyp
     [
         (None, {}),
         (None, {"quantization": "fp8"}),
+        (None, {"quantization": "int4"}),
+        ("awq", {"integer_products": True}),
         ("fp8-block", {}),
         ("ct-int4-experts", {}),
         ("gptq-int4-desc-act", {}),
