@@ -42,7 +42,8 @@ def target_of(module: str) -> str | None:
 
 def targets(spec: ModelSpec) -> dict[str, Shape]:
     """The projections that an adapter may change, as `layer.name`."""
-    hidden, found = spec.hidden_size, {}
+    hidden = spec.hidden_size
+    found: dict[str, Shape] = {}
     for index, layer in enumerate(spec.layers):
         shapes = _of_mixer(layer.mixer, hidden)
         if width := layer.mlp.width if isinstance(layer.mlp, MlpSpec) else layer.mlp.shared_width:
