@@ -29,7 +29,7 @@ inline void round_group(const float* x, int64_t count, float middle, uint8_t* co
     const Floats factors = (middle - 1 + tried / 8) / -peak;
     Floats errors{}, matches{}, squares{};
     for (int64_t i = 0; i < count; ++i) {
-      const Floats importance = splat(x[i] * x[i] + energy / count), scaled = factors * x[i];
+      const Floats importance = splat(x[i] * x[i] + energy / (4 * count)), scaled = factors * x[i];
       const Floats levels = nearest_codes(scaled, middle), misses = scaled - levels, weighted = importance * levels;
       errors = fma(importance * misses, misses, errors);
       matches = fma(weighted, misses, matches);

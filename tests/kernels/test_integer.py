@@ -100,7 +100,11 @@ def test_weights_are_rounded_as_well_as_by_the_twin_and_better_than_by_their_pea
     groups = values[:, :192].reshape(-1, layout.group_size)
     steps = groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -layout.middle
     by_peak = (groups / steps).round().clamp(max=layout.middle - 1) * steps
-    assert (ours - values)[:, :192].square().sum() < 0.95 * (by_peak - groups).square().sum()
+    importance = groups.square() + groups.square().mean(1, keepdim=True) / 4
+    ours, by_peak = (
+        ((each - groups).square() * importance).sum() for each in (ours[:, :192].reshape_as(groups), by_peak)
+    )
+    assert ours < 0.95 * by_peak
 
 
 @each_made
