@@ -41,7 +41,8 @@ constexpr int64_t kMaxGroup = 128;
 // One layer's keys and values, and where this step's rows sit in them; see ops/kv_cache.h.
 struct KvCache {
   void* data;
-  Dtype dtype;
+  Dtype dtype;           // of the elements, or of their scales
+  int64_t scaled;        // the elements are 8-bit codes, with float32 scales
   int64_t block_stride;  // elements from one block to the next
   int64_t block_size;    // a multiple of 16
   int64_t kv_heads;
@@ -143,7 +144,7 @@ struct HeadTransform {
 
 struct Attend {
   KvCache cache;
-  Rows qkv;  // query heads, each with its gate if gated, key heads, value heads; q and k change in place
+  Rows qkv;  // query heads, each with its gate if gated, key heads, value heads
   HeadTransform transform;
   Rows out;
   int64_t heads;

@@ -12,6 +12,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "ops/softmax.h"
 #include "ops/tile.h"
 
 namespace firstlight {
@@ -71,20 +72,6 @@ inline void write_context(Context& context, const WriteContext& op, int64_t rows
       }
     });
   });
-}
-
-// 2^x for x <= 0, within 3e-7 relative, at half the cost of `exp`. NaN stays NaN. It stops at 2^-64, which no sum of
-// weights notices, and which keeps slow denormals out of the products that follow.
-FL_INLINE Floats weight_of(Floats x) {
-  x = max(splat(-64.0f), x);
-  const Floats shifter = splat(0x1.8p23f + 127);  // adding it leaves a rounded, biased exponent in the low bits
-  const Floats shifted = x + shifter;
-  const Floats r = x - (shifted - shifter);
-  Floats series = splat(1.32647273e-3f);
-  for (const float term : {9.67151299e-3f, 5.55073358e-2f, 0.240222424f, 0.693147004f, 1.0f}) {
-    series = fma(series, r, splat(term));
-  }
-  return series * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 }
 
 // Some queries of one head.
@@ -170,23 +157,13 @@ class FullAttention {
     float* const scores = scores_[q];
     const int64_t padded = round_up(tokens, kPanel);
     std::fill(scores + tokens, scores + padded, -kInfinity);
-    Floats peaks = splat(peak(q));
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < padded; i += kLanes) peaks = max(load(scores + i), peaks);
-    const float highest = max_lanes(peaks);
+    const float highest = highest_score(scores, padded);
     if (highest > peak(q)) {
       const Floats share = weight_of(splat(peak(q) - highest));
       map(totals_[q], width_ + kLanes, [&](Floats x) { return x * share; }, totals_[q]);
       peak(q) = highest;
     }
-    Floats mass{};
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < padded; i += kLanes) {
-      const Floats weights = weight_of(load(scores + i) - highest);
-      store(scores + i, weights);
-      mass += weights;
-    }
-    store(masses(q), load(masses(q)) + mass);
+    store(masses(q), load(masses(q)) + weigh_scores(scores, padded, peak(q)));
   }
 
   void add_values(int64_t first, int64_t tokens) const {

@@ -24,18 +24,14 @@ inline void latent_attend(Context& context, const LatentAttend& op, int64_t rows
   // A row has its queries, its key, and what each head gathers.
   const int64_t width = (op.heads + 1) * dim + op.heads * rank;
   const Rows queries{context.between.get<float>(rows * width), width};
-  const Rows gathered{queries.data + (op.heads + 1) * dim, width};
+  const Rows keys{queries.data + op.heads * dim, width}, gathered{keys.data + dim, width};
 
   context.pool.for_each(rows, 8, [&](int64_t row, int) {
     for (int64_t head = 0; head < op.heads; ++head) {
       rotate_adjacent(op.q[row] + head * q_dim + plain_dim, op.rotation[row], pairs, queries[row] + head * dim + rank);
     }
-    float* key = queries[row] + op.heads * dim;
-    normalise(op.kv[row], op.norm, key, rank);
-    rotate_adjacent(op.kv[row] + rank, op.rotation[row], pairs, key + rank);
-    with_type(cache.dtype, [&](auto type) {
-      store_latent(Pages<decltype(type)>(cache, row, 0), cache.positions[row], key, dim);
-    });
+    normalise(op.kv[row], op.norm, keys[row], rank);
+    rotate_adjacent(op.kv[row] + rank, op.rotation[row], pairs, keys[row] + rank);
   });
 
   const auto map_heads = [&](const Matrix* matrices, Rows x, int64_t x_dim, Rows out, int64_t out_dim) {
@@ -47,7 +43,7 @@ inline void latent_attend(Context& context, const LatentAttend& op, int64_t rows
     multiply_jobs(context, jobs, op.heads);
   };
   map_heads(op.absorb, op.q, q_dim, queries, dim);
-  attend_to_cache(context, {queries, op.heads, false, static_cast<float>(op.scale), gathered}, cache, rows);
+  attend_to_cache(context, {queries, keys, keys, {}, op.heads, false, op.scale, gathered}, cache, rows);
   map_heads(op.expand, gathered, rank, op.out, value_dim);
 }
 

@@ -88,7 +88,7 @@ def test_the_positional_model_wins_wherever_it_stands(from_yaml):
         ("--task embed", "`--task embed` is not supported"),
         ("-q bitsandbytes", "`--quantization` must be one of fp8, .*, not 'bitsandbytes'"),
         ('--limit-mm-per-prompt {"image":-1}', "must be a JSON object of counts"),
-        ("--kv-cache-dtype fp8", "`--kv-cache-dtype` must be one of"),
+        ("--kv-cache-dtype nvfp4", "`--kv-cache-dtype` must be one of"),
     ],
 )
 def test_refusals(line, message):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from firstlight.config.checkpoint import DTYPE_BYTES
 from firstlight.config.engine_config import MOST_DRAFTING
+from firstlight.config.kv_dtype import bytes_per_token
 from firstlight.config.memory_plan import MemoryPlan, StatePoolSpec, peak_blocks, pools_of, states_of
 from firstlight.config.options import EngineOptions
 from firstlight.config.seat_memory import Occupant
@@ -35,7 +35,7 @@ class _Cache:
         # A saved state is of no use once any block before it has gone, so a hybrid keeps a whole context.
         self._keeps_context = any(isinstance(layer.cache, StateSpec) for layer in spec.layers)
         pools = pools_of(spec, share)
-        self.token_bytes = [len(pool.layers) * pool.cache.values_per_token * DTYPE_BYTES[kv_dtype] for pool in pools]
+        self.token_bytes = [len(pool.layers) * bytes_per_token(pool.cache, kv_dtype) for pool in pools]
         self._windows = [pool.cache.window for pool in pools]
 
     def bytes_for(self, tokens: int) -> int:

@@ -247,7 +247,10 @@ class CacheOptions(Options):
         "if that is more, and on a GPU up to a quarter of the room.",
     )
     kv_cache_dtype: str = option(
-        "auto", OneOf("auto", "float16", "bfloat16"), "`auto` is float16, or float32 under `--dtype float32`."
+        "auto",
+        OneOf("auto", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2", int8_per_token_head="int8"),
+        "`auto` is float16, or float32 under `--dtype float32`. `int8`, for CPUs, has a scale for each token and head, "
+        "and also serves the three kinds of FP8.",
     )
     block_size: int = option(16, Integer(16, 1024, step=16), "Tokens per block of the KV cache.")
     enable_prefix_caching: bool = option(True, Boolean(), "Reuse the KV cache of prompts that start alike.")

@@ -14,6 +14,7 @@ from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.families.pooled import pooled_family
 from firstlight.config.gguf.model import GgufModel
 from firstlight.config.host import Memory, count_threads, find_memory
+from firstlight.config.kv_dtype import settle_kv_dtype
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
@@ -82,15 +83,13 @@ class Model:
         """`seats` are those of every replica, one replica after another. The plan fits them all."""
         options, spec, gguf = self._options, self.spec, self._gguf
         dtype = self._dtype()
-        kv_dtype = options.kv_cache_dtype
-        if kv_dtype == "auto":  # three more bits than bfloat16, for values that rarely pass 1,000
-            kv_dtype = "float32" if dtype == "float32" else "float16"
         vocabulary = vocabulary or Vocabulary(spec.vocab_size)
         eos = tuple(token for token in dict.fromkeys((*vocabulary.eos_token_ids, *more_eos)) if token < spec.vocab_size)
         context = self._context(vocabulary.max_length)
         if spec.is_bidirectional:
             options = _for_whole_texts(options, context)
         seats = seats or _equal_seats(options.split.num_ranks)
+        kv_dtype = settle_kv_dtype(options, spec, on_gpu=seats[0].gpu is not None)
         quantization = self._settle_products(on_gpu=seats[0].gpu is not None)
         shares = [Share.at(Place(options.split, rank), quantization) for rank in range(options.split.num_ranks)]
         speculation = self._settle_speculation(context, seats[options.split.leader], on_download)

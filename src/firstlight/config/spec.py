@@ -50,6 +50,15 @@ class StateSpec(Struct, frozen=True, tag=True):
 
 
 PagedSpec = KvSpec | LatentSpec
+KV_SCALE_BYTES = 4
+
+
+def elements_per_token(cache: PagedSpec, kv_dtype: str) -> int:
+    """Of a pool of this type. In int8, the key and the value of each head also have a float32 scale."""
+    if kv_dtype != "int8":
+        return cache.values_per_token
+    assert isinstance(cache, KvSpec)
+    return cache.values_per_token + 2 * cache.heads * KV_SCALE_BYTES
 
 
 class AttentionSpec(Struct, frozen=True, tag=True):

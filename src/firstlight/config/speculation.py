@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import structs
 
-from firstlight.config.checkpoint import DTYPE_BYTES
 from firstlight.config.declare import Option, suggest
 from firstlight.config.engine_config import MOST_DRAFTING, EngineConfig, Speculation
+from firstlight.config.kv_dtype import bytes_per_token
 from firstlight.config.memory_plan import LOGIT_ROWS
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
@@ -92,12 +92,12 @@ class SpeculationSettings:
         context = min(context, draft.spec.max_positions, self._values.get("max_model_len", _DRAFT_CONTEXT))
         num_blocks = -(-context // memory.block_size)
         pools = tuple(structs.replace(pool, num_blocks=num_blocks) for pool in memory.pools)
-        values = sum(len(pool.layers) * pool.cache.values_per_token for pool in pools)
+        token_bytes = sum(len(pool.layers) * bytes_per_token(pool.cache, draft.kv_dtype) for pool in pools)
         memory = structs.replace(
             memory,
             max_model_len=context,
             pools=pools,
-            kv_bytes=num_blocks * memory.block_size * values * DTYPE_BYTES[draft.kv_dtype],
+            kv_bytes=num_blocks * memory.block_size * token_bytes,
             states=memory.states and structs.replace(memory.states, num_slots=2 * MOST_DRAFTING),
         )
         return structs.replace(draft, memory=memory, max_num_seqs=MOST_DRAFTING)

@@ -14,7 +14,14 @@ from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.quantization.scheme import BITS, HeldLayout, Kind
-from firstlight.config.spec import DeltaNetSpec, LatentAttentionSpec, LightningSpec, PagedSpec, RouterSpec
+from firstlight.config.spec import (
+    DeltaNetSpec,
+    LatentAttentionSpec,
+    LightningSpec,
+    PagedSpec,
+    RouterSpec,
+    elements_per_token,
+)
 from firstlight.kernels import rounding
 
 NOT_FINITE = -1
@@ -115,15 +122,20 @@ class KvCache:
     """One layer's keys and values, or its latents, and where the rows of a step sit in them."""
 
     spec: PagedSpec
-    data: Tensor  # [blocks, block_size * spec.values_per_token]; the rung owns the layout of a block
+    data: Tensor  # [blocks, block_size * elements_per_token]; the rung owns the layout of a block
     positions: Tensor  # [rows]
     table_starts: Tensor  # [rows]: where in `block_table` the row's sequence starts
     block_table: Tensor  # the sequences' tables, end to end
     sequences: Sequences | None = None  # only the CPU's rungs do without
 
     @property
+    def is_scaled(self) -> bool:
+        """A key or a value is then codes from -127 to 127, times a scale that makes the largest of them exact."""
+        return self.data.dtype == torch.int8
+
+    @property
     def block_size(self) -> int:
-        return self.data.shape[1] // self.spec.values_per_token
+        return self.data.shape[1] // elements_per_token(self.spec, "int8" if self.is_scaled else "float")
 
 
 @dataclass(frozen=True)

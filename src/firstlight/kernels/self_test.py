@@ -21,6 +21,7 @@ from firstlight.config.spec import (
     MoeSpec,
     PagedSpec,
     StateSpec,
+    elements_per_token,
 )
 from firstlight.kernels.interface import (
     DeltaWeights,
@@ -49,7 +50,8 @@ _OUTPUTS = 40
 _HEIGHTS = (1, 2, 3, 4, 5, 6, 13, 25)  # each is a tile of its own; from 24 on, 16-bit weights are widened first
 _GPU_HEIGHTS = (1, 13, 25, 65)
 _TALL = 97  # rows that the CPU multiplies in another way, if the matrix is large enough
-_CONTEXT = 270  # past the first span of attention
+_CONTEXT = 270  # past the first span of full attention, and of a GPU's
+_FAR = 515  # past the first span of a CPU's paged attention; the cache has zeros up to there
 _WINDOW = 20
 _TWIN = TorchKernels()
 
@@ -67,7 +69,9 @@ def self_test(kernels: Kernels, config: EngineConfig) -> None:
     for (name, got), (_, want) in zip(ours, twins, strict=True):
         progress.tick()
         tolerance = _TOLERANCE
-        if kernels.is_for_gpus and name in ("attention", "latent attention"):
+        if name == "attention" and config.kv_dtype == "int8":
+            tolerance = _CACHE_ROUNDINGS / 127
+        elif kernels.is_for_gpus and name in ("attention", "latent attention"):
             tolerance = max(tolerance, _CACHE_ROUNDINGS * torch.finfo(getattr(torch, config.kv_dtype)).eps)
         if not torch.allclose(got := got.cpu(), want, rtol=0, atol=tolerance):
             raise WrongResult(f"{name} is off by {float((got - want).abs().max()):.3g}")
@@ -90,6 +94,7 @@ class _Trial:
         self._kernels, self._config, self._noise = kernels, config, noise
         self._device, self._block_size = kernels.device, tested.block_size(config)
         self._heights = _GPU_HEIGHTS if tested.is_for_gpus else _HEIGHTS
+        self._last_position = _CONTEXT - 1 if tested.is_for_gpus else _FAR
         self._expert_heights = (7, 40) if tested.is_for_gpus else (7,)
         self._hidden, self._dtype = config.spec.hidden_size, getattr(torch, config.dtype)
         self._taken = 0
@@ -164,7 +169,8 @@ class _Trial:
         turned = self._random(len(rotation), 2 * head_dim)
         self._kernels.rotate(turned, rotation, head_dim)
         yield "rotation", turned
-        for dtype in dict.fromkeys((torch.float32, self._dtype, getattr(torch, self._config.kv_dtype))):
+        kept = torch.float16 if self._config.kv_dtype == "int8" else getattr(torch, self._config.kv_dtype)
+        for dtype in dict.fromkeys((torch.float32, self._dtype, kept)):
             context = self._kernels.new_context(_CONTEXT, 2, head_dim, dtype)
             self._kernels.write_context(context, 0, k, v)
             for rows in (1, 11):
@@ -262,10 +268,10 @@ class _Trial:
 
     def _paged_steps(self, spec: PagedSpec) -> Iterator[KvCache]:
         """A prompt, then one more token."""
-        table = self._ints(*range(_CONTEXT // self._block_size, -1, -1))
-        dtype = getattr(torch, self._config.kv_dtype)
-        data = table.new_zeros(len(table), self._block_size * spec.values_per_token, dtype=dtype)
-        for positions in self._ints(*range(_CONTEXT)).split(_CONTEXT - 1):
+        table = self._ints(*range(self._last_position // self._block_size, -1, -1))
+        dtype, elements = getattr(torch, self._config.kv_dtype), elements_per_token(spec, self._config.kv_dtype)
+        data = table.new_zeros(len(table), self._block_size * elements, dtype=dtype)
+        for positions in self._ints(*range(_CONTEXT - 1), self._last_position).split(_CONTEXT - 1):
             starts = torch.zeros_like(positions)
             yield KvCache(spec, data, positions, starts, table, Sequences.find(starts, positions))
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from firstlight.config.engine_config import MOST_DRAFTING, EngineConfig
+from firstlight.config.spec import elements_per_token
 from firstlight.kernels.interface import KvCache, Sequences, StateCache
 from firstlight.kernels.memory import reserve_on
 from firstlight.layers.step import Cache, Step
@@ -24,14 +25,15 @@ class Pools:
     def __init__(self, config: EngineConfig, device: torch.device) -> None:
         memory, states, num_spare = config.memory, config.memory.states, int(device.type != "cpu")
         self._specs = memory.pools
+        token_sizes = [elements_per_token(pool.cache, config.kv_dtype) for pool in memory.pools]
         # A block's layers lie together, so the memory touched is that of the blocks used.
         self._blocks = [
             reserve_on(
                 device,
-                (pool.num_blocks + num_spare, len(pool.layers), memory.block_size * pool.cache.values_per_token),
+                (pool.num_blocks + num_spare, len(pool.layers), memory.block_size * elements),
                 getattr(torch, config.kv_dtype),
             )
-            for pool in memory.pools
+            for pool, elements in zip(memory.pools, token_sizes, strict=True)
         ]
         self._state_layers = states.layers if states else ()
         shape = (spare_slots(config, device).stop, len(states.layers), states.values) if states else (0,)

@@ -6,6 +6,7 @@ import msgspec
 
 from firstlight.config.encoder_blocks import BlocksSpec
 from firstlight.config.families.family import Family
+from firstlight.config.kv_dtype import float_kv_dtype
 from firstlight.config.model_config import COUNT, TOKEN_IDS, ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
@@ -79,13 +80,6 @@ def _check_context(config: ModelConfig, options: EngineOptions) -> None:
         )
 
 
-def _context_dtype(options: EngineOptions) -> str:
-    """That of the KV cache."""
-    if options.kv_cache_dtype != "auto":
-        return options.kv_cache_dtype
-    return "float32" if options.dtype == "float32" else "float16"
-
-
 def _read_spec(config: ModelConfig) -> ModelSpec:
     config.require(activation_function="gelu", scale_embedding=False)
     width, heads = config.get("d_model", COUNT), _read_heads(config, "decoder_attention_heads")
@@ -125,7 +119,7 @@ def _read_encoder(config: ModelConfig, source: Source, options: EngineOptions) -
         mel_bins=config.get("num_mel_bins", Integer(1, 1024), 80),
         positions=config.get("max_source_positions", Integer(50, 2**16), 1500),
         decoder_depth=config.get("decoder_layers", COUNT),
-        context_dtype=_context_dtype(options),
+        context_dtype=float_kv_dtype(options),
         is_multilingual=generation.get("is_multilingual", Boolean(), vocab_size != _ENGLISH_VOCABULARY),
         suppressed=token_ids("suppress_tokens"),
         suppressed_first=token_ids("begin_suppress_tokens"),

@@ -92,8 +92,9 @@ class Binding:
             (spec.heads, spec.head_dim, 0) if isinstance(spec, KvSpec) else (1, spec.rank + spec.rope_dim, spec.rank)
         )
         return c.KvCache(
-            self.address(data[0], cache.block_size * spec.values_per_token, dtype=data.dtype),
-            _DTYPES.index(data.dtype),
+            self.address(data[0], data.shape[1], dtype=data.dtype),
+            _DTYPES.index(torch.float32 if cache.is_scaled else data.dtype),
+            cache.is_scaled,
             data.stride(0),
             cache.block_size,
             *heads,

@@ -27,7 +27,7 @@ Matrix = _struct(
 KvCache = _struct(
     "KvCache",
     data=_ptr,
-    **_all(_int, "dtype block_stride block_size kv_heads head_dim latent_rank window"),
+    **_all(_int, "dtype scaled block_stride block_size kv_heads head_dim latent_rank window"),
     **_all(_ptr, "positions table_starts block_table"),
 )
 StateCache = _struct("StateCache", data=Rows, positions=_ptr, slots=_ptr)

@@ -37,6 +37,8 @@ class MixerOperators(TorchKernels):
         return {}
 
     def prepare(self, config: EngineConfig) -> None:
+        if config.kv_dtype == "int8":
+            raise NotImplementedError("they have no 8-bit KV cache (`--kv-cache-dtype`)")
         super().prepare(config)
         self._max_context = config.memory.max_model_len
 
