@@ -50,6 +50,16 @@ class MediaIo(JsonObject):
         return read
 
 
+class _ClassName(Text):
+    expects = "`module:Class`, or a class at the top level of a module other than the script itself"
+
+    def read(self, value: object) -> str:
+        name = f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else super().read(value)
+        if name.startswith("__main__") or "<locals>" in name:  # the engine's process could not import it
+            raise ValueError
+        return name
+
+
 class _Token(Text):
     def read(self, value: object) -> Any:
         return value if isinstance(value, bool) else super().read(value)
@@ -120,6 +130,9 @@ class SamplingOptions(Options):
         "raw_logprobs",
         OneOf("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
         "What is reported: values before or after penalties, temperature and truncation.",
+    )
+    logits_processors: list[str] | None = option(
+        None, Maybe(ListOf(_ClassName())), "Classes that edit every request's logits, each as `module:Class`."
     )
     structured_outputs_config: dict[str, Any] | None = option(
         None, _OBJECT, "`disable_any_whitespace`, `disable_additional_properties`, `enable_in_reasoning`."

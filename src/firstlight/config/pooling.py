@@ -117,6 +117,7 @@ def _refuse_options(options: EngineOptions) -> None:
     asked = {
         "--model-impl transformers": options.model_impl == "transformers",
         "--speculative-config": SpeculationSettings.of(options),
+        "--logits-processors": options.logits_processors,
     }
     if flag := next((flag for flag, value in asked.items() if value), None):
         raise OptionError(f"`{flag}` is not supported for a model that embeds or classifies", hint="leave it out")

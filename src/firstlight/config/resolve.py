@@ -15,6 +15,7 @@ from firstlight.config.families.pooled import pooled_family
 from firstlight.config.gguf.model import GgufModel
 from firstlight.config.host import Memory, count_threads, find_memory
 from firstlight.config.kv_dtype import settle_kv_dtype
+from firstlight.config.memory_plan import LOGIT_ROWS
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
@@ -122,7 +123,7 @@ class Model:
             kv_dtype=kv_dtype,
             vocabulary=structs.replace(vocabulary, eos_token_ids=eos),
             seats=tuple(seats[: options.split.num_ranks]),
-            max_num_seqs=memory_plan.max_num_seqs,
+            max_num_seqs=_most_sequences(memory_plan.max_num_seqs, options),
             max_num_batched_tokens=options.max_num_batched_tokens,
             enable_prefix_caching=options.enable_prefix_caching,
             enforce_eager=options.enforce_eager or spec.model_class == HOSTED_CLASS,
@@ -133,6 +134,7 @@ class Model:
             place=Place(options.split, options.split.leader),
             num_scheduler_steps=options.num_scheduler_steps,
             speculation=speculation,
+            logits_processors=tuple(options.logits_processors or ()),
             names=(options.model, options.tokenizer or options.model),
         )
 
@@ -211,6 +213,14 @@ def _for_whole_texts(options: EngineOptions, context: int) -> EngineOptions:
         logger.info("an encoder takes a text in one step, so `--max-num-batched-tokens` is raised to %d", context)
     step_tokens = max(options.max_num_batched_tokens, context)
     return replace(options, max_num_batched_tokens=step_tokens, enable_prefix_caching=False)
+
+
+def _most_sequences(planned: int, options: EngineOptions) -> int:
+    """A logits processor must see all of a step's rows at once, or it would lose its requests in between."""
+    if not options.logits_processors or planned <= LOGIT_ROWS:
+        return planned
+    logger.info("with logits processors, at most %d sequences run at once", LOGIT_ROWS)
+    return LOGIT_ROWS
 
 
 def _equal_seats(count: int) -> list[Seat]:

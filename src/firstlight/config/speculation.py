@@ -59,6 +59,12 @@ class SpeculationSettings:
         self._lookup = least or min(2, most or 2), most or max(8, least or 8)
         if self._lookup[0] > self._lookup[1]:
             raise OptionError(f"`prompt_lookup_min` is {least}, which is more than `prompt_lookup_max`, {most}")
+        if options.logits_processors:
+            raise OptionError(
+                "`--speculative-config` cannot be combined with `--logits-processors`",
+                note="a processor expects one row for each request in a step",
+                hint="leave one of them out",
+            )
         if options.async_scheduling:
             raise OptionError(
                 "`--speculative-config` cannot be combined with `--async-scheduling`",

@@ -84,7 +84,7 @@ UNSUPPORTED = {
         "kv_transfer_config kv_events_config",
         [{}],
     ),
-    **_declare(ListOf(Anything()), "lora_modules logits_processors", [[]]),
+    **_declare(ListOf(Anything()), "lora_modules", [[]]),
     **_declare(Text(), "tokenizer_mode config_format", ["auto", "hf"]),
 }
 
