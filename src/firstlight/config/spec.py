@@ -297,7 +297,7 @@ PoolingMode = Literal["first", "mean", "max", "last"]
 
 
 class PoolingSpec(Struct, frozen=True):
-    """In place of tokens, the model yields one vector for a prompt: its final states pooled, or their labels' logits."""
+    """In place of tokens, the model yields one vector for a prompt: its pooled final states, or its labels' logits."""
 
     mode: PoolingMode
     num_labels: int = 0
