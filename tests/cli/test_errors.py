@@ -44,7 +44,7 @@ def test_a_broken_checkpoint(tiny_llama, tmp_path):
         (["m", "--max-modle-len", "5"], "did you mean `--max-model-len`?"),
         (["m", "--block-size", "24"], "`--block-size` must be a multiple of 16 from 16 to 1024, not '24'"),
         (["m", "--port"], "--port"),
-        (["m", "--enable-lora"], "`--enable-lora` is not supported yet"),
+        (["m", "--enable-ssl-refresh"], "`--enable-ssl-refresh` is not supported yet"),
         ([], "no model is named"),
     ],
 )

@@ -14,6 +14,7 @@ from firstlight.config.spec import (
     MlpSpec,
     ModelSpec,
 )
+from firstlight.exceptions import OptionError
 
 MAX_RANK = 512  # as in csrc/api.h
 _IN_LAYER = re.compile(
@@ -55,6 +56,14 @@ def targets(spec: ModelSpec) -> dict[str, Shape]:
 def num_slot_values(spec: ModelSpec, rank: int) -> int:
     """Of one adapter that changes every target, with its rank padded to whole vectors."""
     return -(-rank // 16) * 16 * sum(map(sum, targets(spec).values()))
+
+
+def cannot_adapt(spec: ModelSpec, reason: str) -> OptionError:
+    return OptionError(
+        f"`--enable-lora` is not supported for {spec.architecture}",
+        note=reason,
+        hint="merge the adapter into the model with PEFT's `merge_and_unload`, and serve that",
+    )
 
 
 def _of_mixer(spec: MixerSpec, hidden: int) -> dict[str, tuple[int, int]]:

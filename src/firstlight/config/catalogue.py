@@ -18,6 +18,7 @@ GROUPS: dict[str, type[Options]] = {
     "media": options.MediaOptions,
     "cache": options.CacheOptions,
     "scheduler": options.SchedulerOptions,
+    "lora": options.LoraOptions,
     "parallel": options.ParallelOptions,
     "recovery": options.RecoveryOptions,
     "http": server_options.HttpOptions,

@@ -153,6 +153,7 @@ class _Rank:
         speculates = options.speculative_config or options.spec_method or options.spec_model
         slots = (1 + on_gpu + MOST_DRAFTING * bool(speculates)) * pool.slot_bytes  # one sequence's, and the spares
         taken = occupant.weight_bytes + occupant.working_bytes(spec, options) + slots + cache.spare_bytes
+        taken += occupant.adapter_bytes(spec, options)
         self.encoder = encoder = _Encoder(spec, occupant.share, options, context)
         for_media = encoder.working_bytes + encoder.largest_bytes
         self._optional_bytes = for_media if spec.encoder and not spec.encoder.is_attended_to else 0

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import MISSING, dataclass
 from typing import Any, get_args
 
+from firstlight.config.adapters import MAX_RANK
 from firstlight.config.declare import Options, option
 from firstlight.config.parallel import Split
 from firstlight.inputs import MediaKind
@@ -301,6 +302,21 @@ class SchedulerOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraOptions(Options):
+    """LoRA adapters."""
+
+    enable_lora: bool = option(False, Boolean(), "Let each request name an adapter.")
+    max_loras: int = option(1, Integer(1, 1024), "Most adapters in one step. Requests for others wait.")
+    max_lora_rank: int = option(16, Integer(1, MAX_RANK), "Largest rank of an adapter.")
+    max_cpu_loras: int | None = option(
+        None, Maybe(Integer(1)), "Adapters that an engine keeps at hand, in host memory. Without it: `--max-loras`."
+    )
+    lora_dtype: str = option(
+        "auto", OneOf("auto", "bfloat16", "float16", "float32"), "How adapters are held. `auto` follows `--dtype`."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ParallelOptions(Options):
     """Devices, and how the model is spread over them."""
 
@@ -337,6 +353,7 @@ class RecoveryOptions(Options):
 class EngineOptions(
     RecoveryOptions,
     ParallelOptions,
+    LoraOptions,
     SchedulerOptions,
     CacheOptions,
     MediaOptions,

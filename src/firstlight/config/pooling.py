@@ -116,6 +116,7 @@ def _read_settings(options: EngineOptions) -> dict[str, Any]:
 def _refuse_options(options: EngineOptions) -> None:
     asked = {
         "--model-impl transformers": options.model_impl == "transformers",
+        "--enable-lora": options.enable_lora,
         "--speculative-config": SpeculationSettings.of(options),
         "--logits-processors": options.logits_processors,
     }

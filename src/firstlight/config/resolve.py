@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from firstlight.config.adapters import AdapterLimits, cannot_adapt
 from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
@@ -25,7 +26,7 @@ from firstlight.config.quantization import Quantization, read_quantization, sett
 from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
-from firstlight.config.spec import EncoderSpec
+from firstlight.config.spec import EncoderSpec, ModelSpec
 from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft
 from firstlight.config.split_checks import cannot_split, check_split, warn_of_detours
 from firstlight.config.text_files import read_json
@@ -65,6 +66,8 @@ class Model:
         self.quantization = (
             gguf.quantization if gguf else read_quantization(self.config, self.source.folder, options.quantization)
         )
+        if options.enable_lora:
+            _check_takes_adapters(self.spec, options)
         if options.split.num_ranks > 1:
             check_split(self.spec, options.split, self.quantization)
         if self.config.values.get("vision_config") and not encoder and not options.asks_for_text_only:
@@ -134,6 +137,7 @@ class Model:
             place=Place(options.split, options.split.leader),
             num_scheduler_steps=options.num_scheduler_steps,
             speculation=speculation,
+            adapters=_adapter_limits(options, dtype) if options.enable_lora else None,
             logits_processors=tuple(options.logits_processors or ()),
             names=(options.model, options.tokenizer or options.model),
         )
@@ -221,6 +225,24 @@ def _most_sequences(planned: int, options: EngineOptions) -> int:
         return planned
     logger.info("with logits processors, at most %d sequences run at once", LOGIT_ROWS)
     return LOGIT_ROWS
+
+
+def _check_takes_adapters(spec: ModelSpec, options: EngineOptions) -> None:
+    if spec.model_class == HOSTED_CLASS:
+        raise cannot_adapt(spec, "it is served by transformers' modules")
+    if spec.encoder and spec.encoder.is_attended_to:
+        raise cannot_adapt(spec, "its decoder attends to an encoder")
+    if options.max_cpu_loras is not None and options.max_cpu_loras < options.max_loras:
+        raise OptionError(
+            f"`--max-cpu-loras` is {options.max_cpu_loras}, which is less than `--max-loras`, {options.max_loras}",
+            hint="raise it, or leave it out",
+        )
+
+
+def _adapter_limits(options: EngineOptions, dtype: str) -> AdapterLimits:
+    num_kept = options.max_cpu_loras or options.max_loras
+    dtype = dtype if options.lora_dtype == "auto" else options.lora_dtype
+    return AdapterLimits(options.max_loras, options.max_lora_rank, num_kept, dtype)
 
 
 def _equal_seats(count: int) -> list[Seat]:

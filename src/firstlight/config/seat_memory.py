@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from firstlight.config.adapters import num_slot_values, targets
 from firstlight.config.memory_plan import LOGIT_ROWS
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
@@ -46,6 +47,14 @@ class Occupant:
             fixed, rows = fixed + _GRAPH_BYTES, rows + min(rows, options.max_num_seqs)
         return fixed + 4 * (rows * per_row * _GPU_ROW_COPIES + logits * _GPU_LOGIT_COPIES)
 
+    def adapter_bytes(self, model: ModelSpec, options: EngineOptions) -> int:
+        """The slots, and a step's gates and up projections, which an adapter keeps apart until it has been added."""
+        if not options.enable_lora:
+            return 0
+        spec, dtype = self.share.of_model(model), options.dtype if options.lora_dtype == "auto" else options.lora_dtype
+        slots = options.max_loras * num_slot_values(spec, options.max_lora_rank) * (4 if dtype == "float32" else 2)
+        return slots + 8 * options.max_num_batched_tokens * max(shape.outputs for shape in targets(spec).values())
+
     def allowed_bytes(self, options: EngineOptions) -> int:
         return int(self.seat.memory.total_bytes * options.gpu_memory_utilization)
 
@@ -87,6 +96,8 @@ class Occupant:
         media = f", and encoding media up to {format_bytes(for_media)}" if for_media else ""
         if for_media:
             other_fix = f"pass `--language-model-only` to serve only text, or {other_fix}"
+        if options.enable_lora:
+            other_fix = f"lower `--max-loras` or `--max-lora-rank`, or {other_fix}"
         is_hopeless = (self.seat.gpu is not None or self.has_a_share) and taken >= memory.total_bytes
         share = ", in its share of the machine" * self.has_a_share
         raise ResourceError(

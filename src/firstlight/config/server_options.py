@@ -4,10 +4,33 @@ from dataclasses import dataclass
 
 from firstlight.config.declare import Options, option
 from firstlight.exceptions import OptionError
-from firstlight.readers import Boolean, Integer, JsonList, ListOf, Maybe, Number, OneOf, Size, Text
+from firstlight.readers import Boolean, Integer, JsonList, JsonObject, ListOf, Maybe, Number, OneOf, Reader, Size, Text
 from firstlight.sampling_params import MAX_N
 
 _TEXT, _TEXTS = Maybe(Text()), Maybe(ListOf(Text()))
+MAX_LORA_NAME = 256
+
+
+@dataclass(frozen=True)
+class LoraModule:
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
+class _ModuleReader(Reader):
+    expects = "name=path, or a JSON object of `name`, `path` and optionally `base_model_name`"
+
+    def read(self, value: object) -> LoraModule:
+        if isinstance(value, LoraModule):
+            return value
+        if isinstance(value, str) and not value.lstrip().startswith("{"):
+            value = dict(zip(("name", "path"), value.split("=", 1), strict=True))
+        given = JsonObject().read(value)
+        readers = {"name": Text(MAX_LORA_NAME), "path": Text(), "base_model_name": _TEXT}
+        if given.keys() - readers.keys():
+            raise ValueError
+        return LoraModule(**{key: reader.read(given.get(key)) for key, reader in readers.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +71,15 @@ class ApiOptions(Options):
     served_model_name: list[str] | None = option(None, _TEXTS, "Names that requests may use; replies carry the first.")
     skip_model_name_validation: bool = option(
         False, Boolean(), "Accept any `model` in a request.", env="VLLM_SKIP_MODEL_NAME_VALIDATION"
+    )
+    lora_modules: list[LoraModule] | None = option(
+        None, Maybe(ListOf(_ModuleReader())), "Adapters that a request may name as its `model`, each as `name=path`."
+    )
+    allow_runtime_lora_updating: bool = option(
+        False,
+        Boolean(),
+        "Open `/v1/load_lora_adapter` and `/v1/unload_lora_adapter`.",
+        env="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     )
     response_role: str = option("assistant", Text(), "The role in chat replies.")
     trust_request_chat_template: bool = option(False, Boolean(), "Let a request bring its own chat template.")

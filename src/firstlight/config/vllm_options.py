@@ -41,7 +41,7 @@ NO_EFFECT = {
         mamba_ssm_cache_dtype mm_encoder_attn_backend mm_encoder_tp_mode
         mm_processor_cache_type safetensors_load_strategy prefix_caching_hash_algo
         long_prefill_token_threshold api_server_count swap_space guided_decoding_backend
-        max_seq_len_to_capture code_revision master_addr master_port max_loras max_lora_rank max_cpu_loras
+        max_seq_len_to_capture code_revision master_addr master_port lora_extra_vocab_size
         data_parallel_address data_parallel_rpc_port""",
     ),
     **_declare(ListOf(Anything()), "cudagraph_capture_sizes cuda_graph_sizes"),
@@ -51,7 +51,7 @@ NO_EFFECT = {
         disable_hybrid_kv_cache_manager skip_mm_profiling enable_dbo enable_eplb use_tqdm_on_load
         enable_chunked_prefill disable_log_requests enable_reasoning calculate_kv_scales
         disable_frontend_multiprocessing disable_mm_preprocessor_cache use_v2_block_manager
-        enable_server_load_tracking enable_sleep_mode""",
+        enable_server_load_tracking fully_sharded_loras specialize_active_lora enable_sleep_mode""",
     ),
 }
 
@@ -70,7 +70,7 @@ UNSUPPORTED = {
     **_declare(Number(0), "cpu_offload_gb kv_offloading_size", [0]),
     **_declare(
         Boolean(),
-        """enable_lora enable_prompt_embeds
+        """enable_tower_connector_lora enable_mixed_moe_lora_format enable_prompt_embeds
         enable_tokenizer_info_endpoint enable_ssl_refresh""",
         [False],
     ),
@@ -81,10 +81,10 @@ UNSUPPORTED = {
     ),
     **_declare(
         Maybe(JsonObject()),
-        "kv_transfer_config kv_events_config",
+        "kv_transfer_config kv_events_config default_mm_loras",
         [{}],
     ),
-    **_declare(ListOf(Anything()), "lora_modules", [[]]),
+    **_declare(ListOf(Anything()), "lora_target_modules", [[]]),
     **_declare(Text(), "tokenizer_mode config_format", ["auto", "hf"]),
 }
 
@@ -93,11 +93,9 @@ TRANSLATED = _declare(Maybe(JsonObject()), "rope_scaling") | _declare(Maybe(Numb
 # vLLM places replicas and ranks by two options, and we by one.
 SYNONYMS = _declare(OneOf("mp", "ray"), "data_parallel_backend")
 
+_FOR_LORA = ("max_loras", "max_lora_rank", "max_cpu_loras", "lora_dtype")
 _CACHE_VARIABLE = "VLLM_CPU_KVCACHE_SPACE"
-_UNSUPPORTED_VARIABLES = (
-    "VLLM_USE_MODELSCOPE",
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
-)
+_UNSUPPORTED_VARIABLES = ("VLLM_USE_MODELSCOPE",)
 ADDRESS_VARIABLE = "VLLM_HOST_IP"  # of a node in a Ray cluster
 _OTHER_VARIABLES_HONOURED = (_CACHE_VARIABLE, ADDRESS_VARIABLE, "VLLM_LOGGING_LEVEL", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 
@@ -121,6 +119,8 @@ def settle(given: Mapping[str, Any], own: Mapping[str, Option], ignored: list[st
         hint = f"leave {them} out" + (f"; {_USE_RAY}" if asked.keys() & _PER_MACHINE else "")
         raise OptionError(f"{' and '.join(refused)} {verb} not supported yet", hint=hint)
 
+    if not own["enable_lora"].read("enable_lora", given.get("enable_lora", False)):
+        ignored = [*ignored, *given.keys() & _FOR_LORA]
     honoured = {*_OTHER_VARIABLES_HONOURED, *(declared.env for declared in own.values())}
     variables = [name for name in sorted(os.environ) if name.startswith("VLLM_") and name not in honoured]
     if names := [*(flag(name) for name in [*given, *ignored] if name in NO_EFFECT or name in ignored), *variables]:

@@ -23,6 +23,7 @@ from firstlight.config.spec import (
     elements_per_token,
 )
 from firstlight.kernels import rounding
+from firstlight.kernels.adapters import AdapterBank, BankShape
 
 NOT_FINITE = -1
 ALL_MASKED = -2
@@ -273,6 +274,9 @@ class Kernels(ABC):
     @abstractmethod
     def linears(self, x: Tensor, matrices: Sequence[Matrix], biases: Sequence[Tensor | None]) -> Tensor:
         """The products with several matrices, side by side."""
+
+    @abstractmethod
+    def new_adapter_bank(self, shape: BankShape) -> AdapterBank: ...
 
     @abstractmethod
     def silu_multiply(self, gate: Tensor, up: Tensor) -> Tensor: ...

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from firstlight import progress
+from firstlight.config.adapters import AdapterLimits
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.spec import (
@@ -23,6 +24,7 @@ from firstlight.config.spec import (
     StateSpec,
     elements_per_token,
 )
+from firstlight.kernels.adapters import NO_ADAPTER, BankShape, LowRank
 from firstlight.kernels.interface import (
     DeltaWeights,
     Draw,
@@ -136,6 +138,8 @@ class _Trial:
             yield from self._experts(_OUTPUTS, has_shared=False, has_gate=False)
         yield from self._sampling()
         yield from self._tall_product()
+        if limits := self._config.adapters:
+            yield from self._adapters(limits)
         if encoder := self._config.spec.encoder:
             yield from self._encoder_rows(encoder.width)
             if encoder.head_dim:
@@ -154,6 +158,21 @@ class _Trial:
         matrix = self._matrix(130, 264, self._dtype, False)
         x, bias = self._random(_TALL, matrix.inputs), self._random(matrix.outputs)
         yield "matrix multiply", self._kernels.linear(x, matrix, bias)
+
+    def _adapters(self, limits: AdapterLimits) -> Results:
+        """An adapter of the largest rank and a smaller one, in tiles of every height and among rows that have none."""
+        widths, hidden = (3 * _OUTPUTS, _OUTPUTS), self._hidden
+        bank = self._kernels.new_adapter_bank(
+            BankShape(hidden, widths, 2, limits.max_rank, getattr(torch, limits.dtype))
+        )
+        for slot, rank in enumerate((limits.max_rank, min(3, limits.max_rank))):
+            downs, ups = self._for_matrix(2, rank, hidden), self._for_matrix(sum(widths), rank).split(list(widths))
+            bank.write(slot, [LowRank(*pair, (hidden * rank) ** -0.5) for pair in zip(downs, ups, strict=True)])
+        for height in _HEIGHTS[:6]:
+            slots = self._ints(*[0] * height, *[1, NO_ADAPTER] * height)
+            x, out = self._random(len(slots), hidden), self._random(len(slots), sum(widths))
+            bank.add(x, slots, out)
+            yield "the adapters' product", out
 
     def _encoder_rows(self, width: int) -> Results:
         x, other, taps = self._random(3, 4, width)

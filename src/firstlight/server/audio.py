@@ -49,7 +49,10 @@ class AudioRoutes:
         service.check_room(media_bytes=1)  # before any work is spent on it
         async with self._uploads.read(http) as (fields, data):
             request = self._bodies.decode(msgspec.json.encode(gather_fields(fields)), AudioRequest)
-            service.check_model(request.model)
+            if service.check_model(request.model) is not None:
+                raise ValidationError(
+                    "an adapter cannot be used on this route", param="model", hint="use /v1/chat/completions"
+                )
             order = request.order(TASKS[http.scope["path"]], model, frontend.info.defaults.sampling)
 
             def prepare(abandoned: threading.Event) -> Transcription:

@@ -124,6 +124,8 @@ _POSTS: dict[str, tuple[str, Any, Json]] = {
     ),
     "/v1/messages/count_tokens": ("Count the tokens of a prompt.", InputTokens, {"messages": _CHAT["messages"]}),
     **openapi_pooling.POSTS,
+    "/v1/load_lora_adapter": ("Load an adapter.", str, {"lora_name": "sql", "lora_path": "/adapters/sql"}),
+    "/v1/unload_lora_adapter": ("Unload an adapter.", str, {"lora_name": "sql"}),
     "/tokenize": ("Text or messages to token ids.", Tokens, {"prompt": "Once upon a"}),
     "/detokenize": ("Token ids to text.", Detokenized, {"tokens": [100, 200]}),
     "/v1/audio/transcriptions": ("Write down what is said in a recording.", Transcript, {"response_format": "json"}),
@@ -175,6 +177,8 @@ def document(requests: Mapping[str, type], *, root_path: str | None, guarded: bo
         body: Json = {"application/json": {"schema": schemas[request], "example": example}}
         if path.startswith("/v1") and reply is not InputTokens and path not in openapi_pooling.POSTS:
             replies["text/event-stream"] = {}
+        if reply is str:
+            replies = {"text/plain": {}}
         if reply is Transcript:
             replies |= {"text/plain": {}, "text/vtt": {}}
             body = {"multipart/form-data": {"schema": {"allOf": [schemas[request], _FILE]}, "example": example}}

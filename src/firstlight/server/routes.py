@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from firstlight.frontend.media.parts import parts_of_chat
-from firstlight.server import openapi, pooling, requests
+from firstlight.server import adapters, openapi, pooling, requests
 from firstlight.server.audio import TASKS, AudioRoutes
 from firstlight.server.audio_request import AudioRequest
 from firstlight.server.body import Bodies
@@ -51,6 +51,7 @@ class _Routes:
         self._service = service
         self._bodies = Bodies(service.options, takes_media=service.frontend.info.media is not None)
         self.audio = AudioRoutes(service, self._bodies)
+        self.for_adapters = adapters.adapter_routes(service.adapters, self._bodies)
 
     async def version(self, _: Request) -> Response:
         return JsonResponse({"version": VLLM_VERSION, "firstlight": __version__})
@@ -67,7 +68,8 @@ class _Routes:
         served = {*pooling.paths_served(pools), "/tokenize", "/detokenize"} if pools else _POSTS.keys() - pooling.POSTS
         shapes = {path: shape for path, (shape, _) in _POSTS.items() if path in served}
         shapes |= dict.fromkeys(TASKS if self.audio.transcription else (), AudioRequest)
-        return JsonResponse(openapi.document(shapes, root_path=options.root_path, guarded=bool(options.api_key)))
+        described = shapes | (adapters.REQUESTS if self.for_adapters else {})
+        return JsonResponse(openapi.document(described, root_path=options.root_path, guarded=bool(options.api_key)))
 
     async def models(self, _: Request) -> Response:
         service = self._service
@@ -83,7 +85,11 @@ class _Routes:
             "max_model_len": service.frontend.config.memory.max_model_len,
             "permission": [{"id": "modelperm-0", "object": "model_permission", "created": service.started} | allowed],
         }
-        return JsonResponse({"object": "list", "data": [{"id": name} | common for name in service.names]})
+        cards = [{"id": name} | common for name in service.names]
+        for module, _adapter, loaded_at in service.adapters.by_name.values():
+            own = {"created": loaded_at, "root": module.path, "parent": module.base_model_name or service.names[0]}
+            cards.append({"id": module.name} | common | own)
+        return JsonResponse({"object": "list", "data": cards})
 
     async def post(self, http: Request) -> ASGIApp:
         service, (shape, answer) = self._service, _POSTS[http.scope["path"]]
@@ -119,6 +125,7 @@ def routes_for(service: Service) -> list[Route]:
         *(Route(path, handlers.audio.post, methods=["POST"]) for path in TASKS),
         *stored_response_routes(service.responses),
         *development_routes(service),
+        *handlers.for_adapters,
         Route("/version", handlers.version),
         Route("/load", handlers.load),
         Route("/metrics", handlers.metrics),

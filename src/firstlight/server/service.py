@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from msgspec import msgpack, structs
 
@@ -14,7 +15,9 @@ from firstlight.frontend.frontend import Frontend
 from firstlight.frontend.generation import Generation, Handling
 from firstlight.frontend.prompts import Prompt
 from firstlight.log import quote
+from firstlight.plan import Adapter
 from firstlight.sampling_params import SamplingParams
+from firstlight.server.adapters import AdapterGauge, ServedAdapters
 from firstlight.server.dialects.responses_store import ResponseStore
 from firstlight.server.errors import RETRY, HttpError
 from firstlight.server.media_work import MediaWork
@@ -24,16 +27,22 @@ from firstlight.server.status import Status
 from firstlight.server.tools import ToolPolicy
 
 MAX_EXPANDED_BYTES = 64 * 2**20  # a request's prompts and options, times `n`
+_MOST_LISTED = 20  # adapters, in an error
 
 
 class Service:
-    def __init__(self, frontend: Frontend, options: ServerOptions, tools: ToolPolicy, status: Status) -> None:
+    def __init__(
+        self, frontend: Frontend, options: ServerOptions, tools: ToolPolicy, adapters: ServedAdapters, status: Status
+    ) -> None:
         self.frontend = frontend
         self.options = options
         self.tools = tools
+        self.adapters = adapters
         self.status = status
         self.names = options.served_model_name or [frontend.info.options.model]
         self.metrics = Metrics(frontend, self.names[0], enabled=not options.disable_log_stats)
+        if frontend.config.adapters and not options.disable_log_stats:
+            self.metrics.registry.register(AdapterGauge(adapters, frontend.engine, frontend.config.adapters.num_slots))
         self.media_work = MediaWork()
         self.responses = ResponseStore(options.responses_store_bytes if options.enable_responses_api_store else 0)
         self.started = int(time.time())
@@ -42,10 +51,16 @@ class Service:
         self._num_tokens = 0
         self._media_bytes = 0
 
-    def check_model(self, name: str | None) -> None:
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Returns the adapter, if that is what `name` is."""
+        adapters = self.adapters.by_name
+        if name and name in adapters:
+            return adapters[name].adapter
         if name and name not in self.names and not self.options.skip_model_name_validation:
-            message = f"The model `{quote(name)[1:-1]}` does not exist. This server has: {', '.join(self.names)}."
+            known = [*self.names, *islice(adapters, _MOST_LISTED), *["..."] * (len(adapters) > _MOST_LISTED)]
+            message = f"The model `{quote(name)[1:-1]}` does not exist. This server has: {', '.join(known)}."
             raise HttpError(404, message, kind="NotFoundError", param="model")
+        return None
 
     def check_params(self, params: SamplingParams, num_prompts: int = 1) -> None:
         """The server's own limits. They come before any prompt is tokenized."""
@@ -67,6 +82,7 @@ class Service:
     def prepare(
         self, request: GenerationRequest, prompts: Sequence[Prompt], params: SamplingParams, handling: Handling
     ) -> list[Generation]:
+        handling = replace(handling, priority=request.priority or 0, adapter=self.check_model(request.model))
         if handling.grammar is None and (structured := request.structured()):
             handling = replace(handling, grammar=self.frontend.grammars.for_params(*structured))
         prepare: Callable[[Prompt, SamplingParams, Handling], Generation] = self.frontend.prepare
@@ -74,8 +90,10 @@ class Service:
             prepare = partial(self.frontend.prepare_beams, length_penalty=request.length_penalty)
         generations, size = [], 0
         for prompt in prompts:
-            generations.append(prepare(prompt, params, replace(handling, priority=request.priority or 0)))
-            size += params.n * len(msgpack.encode(structs.replace(generations[-1].choices[0].job, media=())))
+            generations.append(prepare(prompt, params, handling))
+            size += params.n * len(
+                msgpack.encode(structs.replace(generations[-1].choices[0].job, media=(), adapter=None))
+            )
             if size > MAX_EXPANDED_BYTES:
                 raise _too_many_choices(MAX_EXPANDED_BYTES)
         if params.n > 1 and _media_bytes(generations) > self.options.max_queued_media_bytes:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from firstlight import progress
-from firstlight.config.adapters import AdapterLimits, target_of, targets
-from firstlight.exceptions import OptionError
+from firstlight.config.adapters import AdapterLimits, cannot_adapt, target_of, targets
 from firstlight.kernels.adapters import AdapterBank, LowRank
 from firstlight.layers.base import Portion
 from firstlight.layers.linear import Linear
@@ -37,10 +36,8 @@ class Adapters:
                     self._banks.append((layer.take_adapters(self._limits, self._row_slots), portions))
         if missing := wanted.keys() - {name for _, portions in self._banks for name in portions}:
             layer_number, _, name = min(missing).partition(".")
-            raise OptionError(
-                f"`--enable-lora` is not supported for {model.spec.architecture}",
-                note=f"layer {layer_number} has no `{name}` of the usual shape among firstlight's own layers",
-                hint="merge the adapter into the model with PEFT's `merge_and_unload`, and serve that",
+            raise cannot_adapt(
+                model.spec, f"layer {layer_number} has no `{name}` that is a `Linear` of the usual shape"
             )
 
     def load(self, load: AdapterLoad) -> None:
