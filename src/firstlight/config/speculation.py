@@ -14,12 +14,12 @@ from firstlight.config.parallel import Seat
 from firstlight.config.spec import ModelSpec
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import logger, quote
-from firstlight.readers import Boolean, Integer, Size, Text
+from firstlight.readers import Boolean, Integer, Reader, Size, Text
 
 _METHODS = {"ngram": "ngram", "ngram_gpu": "ngram", "[ngram]": "ngram", "draft_model": "draft_model"}
 _SHORTHANDS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _COMMON = {"method": Text(), "model": Text(), "num_speculative_tokens": Integer(1, LOGIT_ROWS // 2)}
-_KEYS = {
+_KEYS: dict[str, dict[str, Reader]] = {
     "ngram": dict.fromkeys(("prompt_lookup_min", "prompt_lookup_max"), Integer(1, 1024)),
     "draft_model": {
         **dict.fromkeys(("revision", "quantization", "kv_cache_dtype"), Text()),
@@ -87,9 +87,15 @@ class SpeculationSettings:
         if self.method != "draft_model":
             return None
         inherited = ("download_dir", "hf_token", "load_format", "trust_remote_code", "dtype", "enforce_eager")
-        values = {name: getattr(self._options, name) for name in (*inherited, "block_size", "kv_cache_dtype")}
+        values: dict[str, Any] = {
+            name: getattr(self._options, name) for name in (*inherited, "block_size", "kv_cache_dtype")
+        }
         values |= {key: value for key, value in self._values.items() if key in ("model", *_KEYS[self.method])}
-        sizes = {"max_model_len": 1, "max_num_seqs": MOST_DRAFTING, "max_num_batched_tokens": _DRAFT_STEP_TOKENS}
+        sizes: dict[str, Any] = {
+            "max_model_len": 1,
+            "max_num_seqs": MOST_DRAFTING,
+            "max_num_batched_tokens": _DRAFT_STEP_TOKENS,
+        }
         return EngineOptions(**values | sizes, language_model_only=True, enable_prefix_caching=False)
 
     def fit_draft(self, draft: EngineConfig, context: int) -> EngineConfig:
