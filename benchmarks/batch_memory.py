@@ -1,6 +1,6 @@
 """The memory of `firstlight run-batch`'s own process, as it works through a long file of one-token requests.
 
-    python benchmarks/batch_memory.py MODEL --lines 100000 [flags of run-batch]
+python benchmarks/batch_memory.py MODEL --lines 100000 [flags of run-batch]
 """
 
 import argparse
