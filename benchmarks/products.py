@@ -25,6 +25,9 @@ LAYOUTS: dict[str, Layout] = {
     "int8, groups of 128": Quantized("int8", 128, scale_dtype=torch.bfloat16),
     "int4, groups of 128, zero points": Quantized("int4", 128, True, torch.bfloat16),
     "int4, groups of 32": Quantized("int4", 32, scale_dtype=torch.bfloat16),
+    "As integers: int8, groups of 64": Quantized("int8", 64, scale_dtype=torch.float16, integer=True),
+    "As integers: int6, groups of 16": Quantized("int6", 16, scale_dtype=torch.float16, integer=True),
+    "As integers: int4, groups of 32": Quantized("int4", 32, scale_dtype=torch.float16, integer=True),
 }
 
 
@@ -34,7 +37,7 @@ def random_matrix(kernels: NativeKernels, outputs: int, layout: Layout) -> Matri
         for first in range(0, outputs, len(values)):
             kernels.write_rows(matrix, first, values)
         return matrix
-    codes = (64 * values).to(torch.float8_e4m3fn).view(torch.uint8) & (15 if layout.kind == "int4" else 255)
+    codes = (64 * values).to(torch.float8_e4m3fn).view(torch.uint8) & (2**layout.bits - 1)
     scales = torch.rand(len(values), layout.groups(INPUTS))
     for first in range(0, outputs, len(values)):
         kernels.write_codes(matrix, first, codes, scales, (16 * scales).byte() if layout.zero_points else None)

@@ -116,7 +116,8 @@ struct IntegerTile {
 };
 
 template <class Codes, int kRows, int kPanels>
-__attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& tile, const uint8_t* group, float* totals) {
+__attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& tile, const uint8_t* group,
+                                                     float* totals) {
   constexpr int kColumns = kPanels * kVectorsPerPanel;
   constexpr bool kIsWide = Codes::kBits == 8;
   constexpr int64_t kRunInputBytes = Codes::kRun * (kIsWide ? 2 : 1);
@@ -145,7 +146,9 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& t
           const int part = i / kPanels, p = i % kPanels;
           Ints codes[kVectorsPerPanel];
 #pragma GCC unroll 4
-          for (int v = 0; v < kVectorsPerPanel; ++v) codes[v] = Codes::vector(run + p * panel_bytes + v * sizeof(Words), part);
+          for (int v = 0; v < kVectorsPerPanel; ++v) {
+            codes[v] = Codes::vector(run + p * panel_bytes + v * sizeof(Words), part);
+          }
 #pragma GCC unroll 32
           for (int j = 0; j < kRows * kVectorsPerPanel; ++j) {
             const int r = j / kVectorsPerPanel, v = j % kVectorsPerPanel;

@@ -47,7 +47,9 @@ struct IntegerCodesOf {
     return Ints(word % 2 ? pairs >> 8 : pairs & 0xff);
   }
 
-  static FL_INLINE uint32_t swap_middle(uint32_t x) { return (x & 0xff0000ff) | (x >> 8 & 0xff00) | (x << 8 & 0xff0000); }
+  static FL_INLINE uint32_t swap_middle(uint32_t x) {
+    return (x & 0xff0000ff) | (x >> 8 & 0xff00) | (x << 8 & 0xff0000);
+  }
 
   static FL_INLINE void read(const uint8_t* run, uint8_t* codes) {
     for (int i = 0; i < kQuads; ++i) {
@@ -61,7 +63,9 @@ struct IntegerCodesOf {
     std::memcpy(quads, codes, kRun);
     for (int i = 0; i < kQuads; ++i) {
       if (kBits == 8) write_as(run + i * kStepBytes, swap_middle(quads[i]));
-      if (kBits < 8 && i % 2) write_as(run + i / 2 * kStepBytes, (quads[i - 1] & 0x0f0f0f0f) | (quads[i] << 4 & 0xf0f0f0f0));
+      if (kBits < 8 && i % 2) {
+        write_as(run + i / 2 * kStepBytes, (quads[i - 1] & 0x0f0f0f0f) | (quads[i] << 4 & 0xf0f0f0f0));
+      }
       high |= (quads[i] >> 4 & 0x01010101 * ((1 << kHighBits) - 1)) << i * kHighBits;
     }
     if (kHighBits) write_as(run + kQuads / 2 * kStepBytes, high);

@@ -135,7 +135,8 @@ class Work {
       const int64_t row = part.first_row + offset;
       alignas(64) float sums[kMaxRows][kTotalsPitch];
       const Prefetch prefetch = prefetch_for(panel_bytes, part.panels, tile++, ceil_div(part.rows, kMaxRows));
-      multiply({{x[row], x.stride}, height, depth(), panels, panel_bytes, part.panels, {sums[0], kTotalsPitch}, prefetch});
+      multiply({{x[row], x.stride}, height, depth(), panels, panel_bytes, part.panels, {sums[0], kTotalsPitch},
+                prefetch});
       for (int64_t r = 0; r < height; ++r) write_outputs(part, row + r, sums[r]);
     });
   }

@@ -20,10 +20,13 @@ constexpr int64_t kTotalsPitch = kMaxPanels * kPanel;
 
 FL_INLINE Floats load_as(Dtype dtype, const void* array, int64_t first) {
   if (dtype == kFloat32) return load(static_cast<const float*>(array) + first);
-  return dtype == kFloat16 ? load(static_cast<const Half*>(array) + first) : load(static_cast<const Bfloat*>(array) + first);
+  if (dtype == kFloat16) return load(static_cast<const Half*>(array) + first);
+  return load(static_cast<const Bfloat*>(array) + first);
 }
 
-FL_INLINE Floats load_bytes(const uint8_t* p) { return __builtin_convertvector(bits_as<Ints>(widen(read_as<Bytes>(p))), Floats); }
+FL_INLINE Floats load_bytes(const uint8_t* p) {
+  return __builtin_convertvector(bits_as<Ints>(widen(read_as<Bytes>(p))), Floats);
+}
 
 inline int64_t panel_elements(const Matrix& m) { return round_up(m.inputs, 2) * kPanel; }
 
@@ -82,7 +85,9 @@ const float* widen_lines(const typename Format::Element* lines, int64_t depth, f
 }
 
 FL_INLINE void prefetch_outputs(const Matrix& m, int64_t first_panel, int64_t panels, float* out) {
-  for (int64_t p = first_panel >> m.gated; p < (first_panel + panels) >> m.gated; ++p) __builtin_prefetch(out + p * kPanel, 1);
+  for (int64_t p = first_panel >> m.gated; p < (first_panel + panels) >> m.gated; ++p) {
+    __builtin_prefetch(out + p * kPanel, 1);
+  }
 }
 
 // Applies the bias and the gate to one row's sums of some panels, which are `pitch` apart.

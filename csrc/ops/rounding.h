@@ -46,7 +46,8 @@ inline void round_group(const float* x, int64_t count, float middle, uint8_t* co
   *scale = narrow[0];
   const Floats factor = 1 / load(narrow);
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Ints whole = __builtin_convertvector(nearest_codes(load_up_to(x + i, count - i) * factor, middle) + middle, Ints);
+    const Floats levels = nearest_codes(load_up_to(x + i, count - i) * factor, middle);
+    const Ints whole = __builtin_convertvector(levels + middle, Ints);
     for (int lane = 0; lane < kLanes && i + lane < count; ++lane) codes[i + lane] = whole[lane];
   }
 }

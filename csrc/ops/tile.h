@@ -154,8 +154,8 @@ void multiply_packed(const PackedProduct& p) {
   for (int64_t i = 0; i < p.count; ++i) {
     panels[i] = reinterpret_cast<const typename Format::Element*>(p.panels + i * p.panel_bytes);
   }
-  multiply<InMemory<Format>>({p.x.data, p.x.stride, panels, kPanel, p.depth, p.out.data, p.out.stride, false, p.prefetch},
-                             p.rows, p.count);
+  multiply<InMemory<Format>>(
+      {p.x.data, p.x.stride, panels, kPanel, p.depth, p.out.data, p.out.stride, false, p.prefetch}, p.rows, p.count);
 }
 
 // A lone tile fetches just ahead of itself, unless its panels are too short for that. Several tiles share the fetching

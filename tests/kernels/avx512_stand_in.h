@@ -59,7 +59,9 @@ inline __m512i by_halves(const Each& each, __m512i a, __m512i b, __m512i c = __m
 
 inline __m256i stand_in_madd(__m256i a, __m256i b, __m256i) { return _mm256_madd_epi16(a, b); }
 inline __m256i stand_in_maddubs(__m256i a, __m256i b, __m256i) { return _mm256_maddubs_epi16(a, b); }
-inline __m256i stand_in_dpwssd(__m256i sum, __m256i a, __m256i b) { return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)); }
+inline __m256i stand_in_dpwssd(__m256i sum, __m256i a, __m256i b) {
+  return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+}
 
 // Unsigned bytes times signed ones, with no saturation.
 inline __m256i stand_in_dpbusd(__m256i sum, __m256i a, __m256i b) {
