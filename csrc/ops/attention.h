@@ -1,6 +1,6 @@
 // Causal attention over the paged cache, for one new token or thousands.
 //
-// The context is cut into spans at fixed absolute positions. Each span gets a softmax of its own,
+// The context is cut into spans at fixed absolute positions. Each span gets a running softmax of its own,
 // and the spans are merged in order. A query's arithmetic is therefore the same whichever queries
 // share its task, and whether one thread takes all its spans or several take one each.
 #pragma once

@@ -54,14 +54,6 @@ inline int64_t rounded_size(const Matrix& m, int64_t rows) {
   });
 }
 
-// Of a multiple of kLanes values. NaN is the largest.
-FL_INLINE float largest_magnitude(const float* x, int64_t count) {
-  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
-  Ints most{};
-  for (int64_t i = 0; i < count; i += kLanes) most = larger(bits_as<Ints>(load(x + i)) & 0x7fffffff, most);
-  return bits_as<float>(fold(fold_to_four<int32_t>(most, larger), larger));
-}
-
 template <class Codes>
 void round_row(const Matrix& m, const float* x, int64_t row, int64_t rows, float* spare, uint8_t* rounded) {
   using Inputs = RoundedInputs<Codes>;

@@ -33,17 +33,6 @@ FL_INLINE void store(Code* p, Floats x) {
   write_as(p, __builtin_convertvector(bits_as<Words>(x + (0x1.8p23f + kZeroCode)), Bytes));
 }
 
-// NaN if any of them is not finite.
-inline float largest_of(const float* x, int64_t count) {
-  Floats largest{}, poison{};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Floats v = load_up_to(x + i, count - i);
-    largest = max(max(v, -v), largest);
-    poison += v - v;
-  }
-  return max_lanes(largest) + sum_lanes(poison);
-}
-
 // Calls body with a value of the type of the cache's elements.
 template <class Body>
 FL_INLINE void with_element(const KvCache& cache, const Body& body) {
@@ -101,7 +90,7 @@ class Pages {
   // Returns what turns x into elements.
   float write_scale(T* leaf, int64_t token, const float* x) const {
     if (!kScaled) return 1;
-    const float scale = std::max(largest_of(x, dim_), kLeastMagnitude) / kLargestCode;
+    const float scale = std::max(largest_magnitude(x, dim_), kLeastMagnitude) / kLargestCode;
     scales(leaf)[token] = scale;
     return 1 / scale;
   }

@@ -109,7 +109,8 @@ class SheafAttention {
         end = std::min(tokens.until, (first | (kPage - 1)) + 1);
         for (int64_t d = 0; d < sums_.width; d += kColumnsAtOnce) {
           const T* panels[kMaxPanels];
-          for (int i = 0; i < kMaxPanels; ++i) panels[i] = values(first / kPage) + first % kPage * pitch + d + i * kPanel;
+          const T* const line = values(first / kPage) + first % kPage * pitch + d;
+          for (int i = 0; i < kMaxPanels; ++i) panels[i] = line + i * kPanel;
           const Rows weights{scores_[q] + first, kSheaf}, out{sums_.values()[q] + d, sums_.values().stride};
           multiply_leaves<T>({weights, panels, pitch, end - first, out, true, &next_, tiles_}, height,
                              std::min(kColumnsAtOnce, sums_.width - d) / kPanel);

@@ -94,6 +94,16 @@ FL_INLINE auto fold(Four x, const Combine& combine) {
   return combine(x, Four{x[1], x[0], x[3], x[2]})[0];
 }
 
+// NaN is the largest.
+FL_INLINE float largest_magnitude(const float* x, int64_t count) {
+  const auto larger = [](auto a, auto b) { return a > b ? a : b; };
+  Ints most{};
+  for (int64_t i = 0; i < count; i += kLanes) {
+    most = larger(bits_as<Ints>(load_up_to(x + i, count - i)) & 0x7fffffff, most);
+  }
+  return bits_as<float>(fold(fold_to_four<int32_t>(most, larger), larger));
+}
+
 // Within 2e-7 relative. NaN stays NaN. Below e^-64 the result is 0, which keeps slow denormals
 // out of the products that follow; above e^88 it is infinite.
 FL_INLINE Floats exp(Floats x) {
