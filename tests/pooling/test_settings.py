@@ -62,6 +62,7 @@ def test_files_with_a_bom_and_crlf_set_the_mode_and_the_context(embedder, tmp_pa
         ("embedder", {"tensor_parallel_size": 3}, "runs on one rank only"),
         ("embedder", {"max_model_len": 301}, "a table of 300 positions"),
         ("embedder", {"model_impl": "transformers"}, "`--model-impl transformers` is not supported"),
+        ("embedder", {"enable_lora": True}, "`--enable-lora` is not supported"),
         ("embedder", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "`--speculative-con"),
         ("embedder", {"hf_overrides": {"architectures": ["MPNetModel"]}}, "'MPNetModel' is not supported for emb"),
         ("embedder", {"hf_overrides": {"position_embedding_type": "relative_key"}}, "`position_embedding_type`"),
