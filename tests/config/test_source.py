@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load_file
 
 from firstlight.config import hub
 from firstlight.config.host import Memory
@@ -18,6 +19,8 @@ from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
 from firstlight.config.resolve import Model
 from firstlight.exceptions import ModelError, ResourceError
+from firstlight.frontend.peft import read_adapter
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import SMOL_135M
 
 COMMIT = "a" * 40
@@ -90,6 +93,15 @@ def test_the_memory_plan_the_disk_and_access_are_checked_before_any_weight_is_fe
     with pytest.raises(ModelError, match="is gated"):
         load(tmp_path)
     assert "model.safetensors" not in stand_in.fetched
+
+
+def test_an_adapter_is_fetched_and_then_found_in_the_cache(stand_in, tiny_llama, tmp_path, monkeypatch):
+    written = write_adapter(tmp_path / "adapter", load_file(tiny_llama / "model.safetensors"))
+    stand_in.files = {path.name: path.read_bytes() for path in written.folder.iterdir()}
+    options = EngineOptions(model=str(tiny_llama), download_dir=str(tmp_path / "hub"), hf_token=False)
+    fetched = read_adapter("a", "org/m", Model(options), options)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetched == read_adapter("a", "org/m", Model(options), options) == written.read(tiny_llama)
 
 
 def test_a_folder_that_cannot_be_written_is_named(stand_in, tmp_path):

@@ -13,6 +13,7 @@ from firstlight.exceptions import ModelError, OptionError, ResourceError, Valida
 from firstlight.frontend.adapters import AdapterCache
 from firstlight.frontend.model_info import ModelInfo
 from firstlight.lora.request import LoRARequest
+from firstlight.server.adapters import ServedAdapters
 from tests.support.adapters import LORA, write_adapter
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.engine import engine_config
@@ -137,6 +138,14 @@ def test_modules_are_named_in_both_of_vllms_spellings():
     for bad in ("a", "=/x", '{"name": "b"}', '{"name": "b", "path": "/b", "rank": 8}'):
         with pytest.raises(OptionError, match=r"`--lora-modules` must be .*name=path"):
             for_server({"model": "m", "lora_modules": [bad]})
+
+
+def test_without_the_switch_modules_are_refused_and_limits_are_said_to_have_no_effect(tiny_llama, caplog):
+    with caplog.at_level("INFO", logger="firstlight"):
+        engine, server = for_server({"model": str(tiny_llama), "max_loras": 4, "lora_modules": ["a=/x"]})
+    assert "no effect in firstlight: --max-loras" in caplog.text
+    with pytest.raises(OptionError, match="`--lora-modules` needs `--enable-lora`"):
+        ServedAdapters(ModelInfo(engine), server)
 
 
 def test_slots_count_against_memory(tiny_llama):
