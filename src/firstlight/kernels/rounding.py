@@ -56,4 +56,4 @@ def round_inputs(x: Tensor, kind: Kind) -> Tensor:
 
 
 def _in_parts(x: Tensor, size: int) -> Tensor:
-    return pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    return pad(x, (0, -x.shape[1] % size)).reshape(len(x), -(-x.shape[1] // size), size)
