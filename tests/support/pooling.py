@@ -18,6 +18,7 @@ from firstlight.frontend.pooling import Reading, generations_of
 from firstlight.frontend.prompts import Tokenization
 from firstlight.kernels.reference import TorchKernels
 from firstlight.pooling_params import PoolingParams
+from firstlight.server.adapters import ServedAdapters
 from firstlight.server.app import App
 from firstlight.server.routes import routes_for
 from firstlight.server.service import Service
@@ -144,6 +145,7 @@ class Pooled:
 
 def application(frontend, options):
     status = Status(frontend.engine)
-    app, service = App(options, status, []), Service(frontend, options, ToolPolicy(options, frontend.info), status)
+    tools, adapters = ToolPolicy(options, frontend.info), ServedAdapters(frontend.info, options)
+    app, service = App(options, status, []), Service(frontend, options, tools, adapters, status)
     app.open(routes_for(service), service.metrics.http_request)
     return app.asgi

@@ -16,6 +16,7 @@ from starlette.responses import JSONResponse
 
 from firstlight.config.server_options import ServerOptions
 from firstlight.exceptions import EngineError, OptionError, ResourceError
+from firstlight.server.adapters import ServedAdapters
 from firstlight.server.app import App
 from firstlight.server.batch.answering import Answering
 from firstlight.server.batch.ledger import Ledger
@@ -40,7 +41,8 @@ def test_lines_get_the_servers_answers_and_a_bad_one_fails_alone(smol, monkeypat
     frontend, options = smol._frontend, ServerOptions(max_num_queued_reqs=2, api_key=["from the environment"])
     monkeypatch.setattr(frontend.engine, "on_step", None)  # the service takes it over
     app = App(options, status := Status(frontend.engine), [])
-    service = Service(frontend, options, ToolPolicy(options, frontend.info), status)
+    tools, adapters = ToolPolicy(options, frontend.info), ServedAdapters(frontend.info, options)
+    service = Service(frontend, options, tools, adapters, status)
     app.open(routes_for(service), service.metrics.http_request)
     greedy, hello = {"temperature": 0, "max_tokens": 1}, [{"role": "user", "content": "Hi"}]
     lines = [
