@@ -135,3 +135,13 @@ def test_the_command_resumes_after_a_kill(tiny_llama, tmp_path):
     assert path.read_bytes().startswith(before[: before.rindex(b"\n")])
     assert sorted(str(each["custom_id"]) for each in results_in(path)) == sorted([*map(str, range(1000)), "None"])
     assert "loading" not in subprocess.run([*command, "-i", source], **piped).stderr.decode()
+
+
+@pytest.mark.full
+def test_a_resumed_run_does_not_repeat_the_samples_of_the_first(tiny_llama, tmp_path):
+    lines = [batch_line(str(i), prompt=[5], max_tokens=30, ignore_eos=True, return_token_ids=True) for i in range(2)]
+    command = [COMMAND, "run-batch", "-i", "/dev/stdin", "-o", tmp_path / "out.jsonl", "--model", tiny_llama]
+    for count in (1, 2):
+        subprocess.run(command, input="\n".join(lines[:count]), text=True, check=True)
+    first, second = (each["response"]["body"]["choices"][0] for each in results_in(tmp_path / "out.jsonl"))
+    assert first["token_ids"] != second["token_ids"]

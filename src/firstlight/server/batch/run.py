@@ -5,6 +5,8 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from random import Random
 from typing import IO, Any
 
 import uvloop
@@ -68,6 +70,8 @@ def run_batch(options: BatchOptions, model: EngineOptions, server: ServerOptions
         if ledger.num_done:
             logger.info("%d of %d lines already have their results in %s", ledger.num_done, ledger.num_lines, path)
         if ledger.num_done < ledger.num_lines:
+            model = replace(model, seed=_seed_after(ledger.num_done, model.seed))
+            server = replace(server, enable_responses_api_store=False)  # nobody could ever read from it
             _answer(batch, options, model, server, report)
         results.sync()
         if is_url(options.output_file):
@@ -75,6 +79,11 @@ def run_batch(options: BatchOptions, model: EngineOptions, server: ServerOptions
     again = "; `--retry-failed` runs those again" if results.num_failed else ""
     line = "done in %.1f s: %d lines, of which %d failed%s"
     logger.info(line, time.monotonic() - began, ledger.num_lines, results.num_failed, again)
+
+
+def _seed_after(num_done: int, seed: int) -> int:
+    """With the first run's seed, a later run would give equal prompts the samples that are already in the output."""
+    return Random(f"{seed} after {num_done}").getrandbits(63) if num_done else seed
 
 
 def _answer(batch: Batch, options: BatchOptions, model: EngineOptions, server: ServerOptions, report: Report) -> None:
