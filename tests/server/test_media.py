@@ -143,6 +143,12 @@ def test_a_picture_gives_the_same_answer_in_each_protocol(server):
     assert (error["param"], error["message"].partition(":")[0]) == ("input", "`input[0].content[1]`")
 
 
+def test_a_picture_on_a_route_that_pools_is_refused(server):
+    for path in ("/v1/embeddings", "/classify", "/pooling"):
+        error = server.json(path, {"messages": user(image(FIRST))})["error"]
+        assert (error["code"], error["param"]) == (400, "messages")
+
+
 def test_another_question_about_a_picture_starts_behind_it(server):
     first = ask(server, picture := image(noise(192, 192)), "what is it?", cache_salt="behind")
     second = ask(server, picture, "is it red?", cache_salt="behind")

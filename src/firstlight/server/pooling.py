@@ -10,6 +10,7 @@ import msgspec
 from firstlight.config.pooling import Pooling
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.generation import Handling
+from firstlight.frontend.media.parts import parts_of_chat
 from firstlight.frontend.pooling import Reading, Result, generations_of
 from firstlight.frontend.prompts import Tokenization
 from firstlight.log import quote
@@ -59,6 +60,11 @@ class ClassifyRequest(_Request, kw_only=True):
     continue_final_message: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Json | None = None
+
+    def check(self) -> None:
+        super().check()
+        for part in parts_of_chat(self.messages):
+            raise part.refuse(f"it holds {part.kind}, and only text can be embedded or classified")
 
     def results(self, service: Service, params: PoolingParams) -> list[Result]:
         pooler = service.frontend.require_pooler(params.task)
