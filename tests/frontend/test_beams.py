@@ -5,6 +5,7 @@ import math
 import random
 from collections import deque
 
+import openai
 import pytest
 import torch
 from hypothesis import given, settings
@@ -105,6 +106,12 @@ def test_http_gives_the_beams_that_python_does(smol, client):
     assert len({each.text for each in found.sequences}) == 2
     with pytest.raises(ValidationError, match="`beam_width`"):
         BeamSearchParams(257, 1)
+
+
+def test_stop_tokens_cannot_make_each_beam_fetch_the_whole_vocabulary(client):
+    fields = {"use_beam_search": True, "stop_token_ids": list(range(257))}
+    with pytest.raises(openai.BadRequestError, match="the limit for beam search is 256"):
+        client.completions.create(model="smol", prompt="a", max_tokens=1, extra_body=fields)
 
 
 @pytest.mark.full

@@ -26,6 +26,8 @@ _UNUSABLE = (
     *("stop", "min_tokens", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids", "bad_words"),
     *("logprob_token_ids", "thinking_token_budget", "repetition_detection", "extra_args"),
 )
+# Each is one more score for every beam to fetch and rank, on the thread that delivers all requests' tokens.
+_MAX_STOP_TOKENS = 256
 
 
 def check_beam_search(params: SamplingParams, config: EngineConfig) -> None:
@@ -35,6 +37,9 @@ def check_beam_search(params: SamplingParams, config: EngineConfig) -> None:
     unusable += ["prompt_logprobs"] * (params.prompt_logprobs is not None)
     for name in unusable:
         raise ValidationError(f"`{name}` cannot go with beam search", param=name)
+    if (count := len(params.stop_token_ids or ())) > _MAX_STOP_TOKENS:
+        message = f"`stop_token_ids` has {count} tokens, and the limit for beam search is {_MAX_STOP_TOKENS}"
+        raise ValidationError(message, param="stop_token_ids")
     if config.logprobs_mode != "raw_logprobs":
         raise ValidationError(
             f"beam search ranks by raw logprobs, and `--logprobs-mode` is {config.logprobs_mode}",
