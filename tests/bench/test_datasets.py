@@ -30,6 +30,8 @@ def test_random_lengths_fill_their_range_behind_the_prefix_and_follow_the_seed()
     assert {each.num_output_tokens for each in made} == set(range(2, 7))
     assert len({tuple(each.prompt[:3]) for each in made}) == 1
     assert made == samples(Ids(999), **options) != samples(Ids(999), seed=1, **options)
+    with pytest.raises(OptionError, match="below 1"):
+        samples(random_range_ratio=1)
 
 
 def test_repeated_prefixes_are_shared_evenly():

@@ -53,6 +53,8 @@ class Dataset:
             raise OptionError(f"the {name} dataset needs `--dataset-path`")
         if options.input_len and name != "random":
             raise OptionError(f"`--input-len` is for the random dataset, not for {name}")
+        if options.random_range_ratio == 1:  # which meant exact lengths in older recipes
+            raise OptionError("`--random-range-ratio` must be below 1", hint="for exact lengths, leave it out")
         if options.custom_output_len == 0:
             raise OptionError("`--custom-output-len` must be positive, or -1 for each line's `output_tokens`")
         self._conversations = _read_records(path, _Conversation) if path and name == "sharegpt" else []
