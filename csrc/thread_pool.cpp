@@ -86,8 +86,11 @@ bool ThreadPool::Unclaimed::claim(bool from_front, Range& chunk) {
 void ThreadPool::work(int thread) {
   int64_t done = 0;
   for (int i = 0; i < size_; ++i) {
-    for (Range chunk; runs_[(thread + i) % size_].claim(i == 0, chunk); done += chunk.end - chunk.begin) {
-      invoke_(body_, chunk.begin, chunk.end, thread);
+    Unclaimed& run = runs_[(thread + i) % size_];
+    for (Range chunk; run.claim(i == 0, chunk); done += chunk.end - chunk.begin) {
+      // A thread that stalls in a claim may finish it in a later loop, having sized it by the earlier one's limit.
+      const int64_t most = run.max_chunk.load(std::memory_order_relaxed), end = chunk.end;
+      for (int64_t at = chunk.begin; at < end; at += most) invoke_(body_, at, std::min(at + most, end), thread);
     }
   }
   if (done) unfinished_ -= done;
