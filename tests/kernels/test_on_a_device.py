@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from firstlight.kernels.interface import Quantized
 from firstlight.kernels.reference import TorchKernels
 from firstlight.kernels.self_test import self_test
 from tests.support.engine import engine_config
@@ -16,6 +17,14 @@ def test_the_plain_rung_passes_the_self_test_on_a_device(tmp_path, name, form):
     with PretendGpu() as gpu:
         self_test(TorchKernels(DEVICE), config)
     assert gpu.waits
+
+
+def test_weights_are_rounded_on_the_device_and_come_back_to_the_host():
+    values, layout = torch.randn(2, 40).bfloat16(), Quantized("int4", 32)
+    with PretendGpu() as gpu:
+        rounded = TorchKernels(DEVICE).round_weights(values, layout)
+    assert len(gpu.waits) == 3  # the weights, the codes and the scales
+    assert all(map(torch.equal, rounded, TorchKernels().round_weights(values, layout)))
 
 
 def test_the_pretend_gpu_keeps_a_gpus_rules():

@@ -163,9 +163,10 @@ def test_pieces_change_no_bit_and_add_up_to_what_the_front_said(tmp_path, name, 
 
 
 @pytest.mark.full
-def test_quantizing_at_load_leaves_the_tower_alone(written):
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
+def test_quantizing_at_load_leaves_the_tower_alone(written, quantization):
     folder = written("paddleocr-vl")
-    plain, quantized = engine_config(folder), engine_config(folder, quantization="fp8")
+    plain, quantized = engine_config(folder), engine_config(folder, quantization=quantization)
     (medium,) = vision.prompt_with_media(folder, plain.spec, PLACEHOLDERS["paddleocr-vl"], PICTURES[0][:1])[1]
     assert torch.equal(*(encode(build_model(each, native(), Group()), medium)[0] for each in (plain, quantized)))
 

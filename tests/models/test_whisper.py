@@ -102,7 +102,15 @@ def test_the_model_and_its_rules_keep_to_a_device(folder):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("options", [{"quantization": "fp8", "dtype": "bfloat16"}, {"load_format": "dummy"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quantization": "fp8", "dtype": "bfloat16"},
+        {"quantization": "int4", "kv_cache_dtype": "int8"},
+        {"load_format": "dummy"},
+    ],
+    ids=str,
+)
 def test_it_runs_with_other_weights(folder, options):
     results = run(new_core(folder, **options), *scored_jobs(engine_config(folder).spec))
     assert [(result.error, len(result.token_ids)) for result in results] == [(None, 3)] * 3

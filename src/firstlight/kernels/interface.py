@@ -262,7 +262,9 @@ class Kernels(ABC):
 
     def round_weights(self, values: Tensor, layout: Quantized) -> tuple[Tensor, Tensor]:
         """Codes and float16 scales for some rows, all on the host. The layout is of integers with no shift."""
-        return rounding.round_weights(values, layout.group_size, layout.middle)
+        # The search takes a CPU's core half a second for a million weights, so a GPU does its own.
+        codes, scales = rounding.round_weights(values.to(self.device), layout.group_size, layout.middle)
+        return codes.cpu(), scales.cpu()
 
     @abstractmethod
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:

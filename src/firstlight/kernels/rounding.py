@@ -16,8 +16,8 @@ def round_weights(values: Tensor, group_size: int, middle: int) -> tuple[Tensor,
     Several such scales are tried, and each is fitted to the codes that it gives. The error that decides counts large
     weights more.
     """
-    inputs = values.shape[1]
-    x, counts = _in_parts(values.float(), group_size), _in_parts(torch.ones(1, inputs), group_size).sum(2, keepdim=True)
+    inputs, x = values.shape[1], _in_parts(values.float(), group_size)
+    counts = _in_parts(x.new_ones(1, inputs), group_size).sum(2, keepdim=True)
     peaks, energy = x.gather(2, x.abs().argmax(2, keepdim=True)), x.square().sum(2, keepdim=True)
     importance = x.square() + energy / (4 * counts)  # on SmolLM2, 9% less KL divergence than with none
 
