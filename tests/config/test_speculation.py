@@ -10,7 +10,7 @@ from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Gpu, Seat
 from firstlight.config.resolve import Model
 from firstlight.config.speculation import SpeculationSettings, bytes_of_draft
-from firstlight.exceptions import ModelError, OptionError
+from firstlight.exceptions import FirstlightError, ModelError, OptionError
 from tests.support.checkpoints import copy_of, edit_json
 from tests.support.engine import engine_config
 
@@ -82,3 +82,15 @@ def test_a_draft_model_needs_a_cpu_and_the_same_tokens(tiny_llama, tmp_path):
     edit_json((other := copy_of(tiny_llama, tmp_path)) / "config.json", vocab_size=5000)
     with pytest.raises(ModelError, match="the draft model has 5000 token ids, and the model has 333"):
         engine_config(tiny_llama, spec_model=str(other))
+
+
+def test_a_model_that_embeds_cannot_draft(tiny_llama, tmp_path):
+    edit_json((other := copy_of(tiny_llama, tmp_path)) / "config.json", architectures=["LlamaModel"])
+    with pytest.raises(ModelError, match="the draft model, a 'LlamaModel', embeds or classifies"):
+        engine_config(tiny_llama, spec_model=str(other))
+
+
+@pytest.mark.parametrize("fault", [{"quantization": "int3"}, {"quantization": "awq"}, {"model": "/absent"}])
+def test_an_error_of_the_draft_model_says_whose_it_is(tiny_llama, fault):
+    with pytest.raises(FirstlightError, match=r"^for the draft model of `--speculative-config`: "):
+        engine_config(tiny_llama, speculative_config={"model": str(tiny_llama)} | fault)

@@ -1,5 +1,7 @@
 """Blocks against the `gguf` package, and whole models against transformers with the dequantized weights."""
 
+import copy
+
 import gguf
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Gpu, Seat
 from firstlight.config.resolve import Model
 from firstlight.engine.core import Core
-from firstlight.engine.ray.files import paths_in
+from firstlight.engine.ray.files import Found, paths_in, relocated
 from firstlight.exceptions import ModelError
 from firstlight.frontend.model_info import ModelInfo
 from firstlight.kernels.cuda.operators.products import ProductOperators
@@ -23,9 +25,10 @@ from firstlight.layers.base import Portion
 from firstlight.loader import files
 from firstlight.loader.gguf import FromBlocks
 from tests.quantization.support import PROMPT, logprobs
-from tests.support.engine import engine_config, job, new_core, run
+from tests.support.adapters import LORA, write_adapter
+from tests.support.engine import as_table, engine_config, job, new_core, run
 from tests.support.gguf_files import FACTORS, Type, make_tiny, random_blocks
-from tests.support.shards import logprobs_of, native, split_config
+from tests.support.shards import logprobs_of, native, serve, split_config
 
 UP = "blk.0.ffn_up.weight"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 1e4}
@@ -113,6 +116,32 @@ def test_a_split_file_is_read_from_any_of_its_parts(tiny, tiny_file, tmp_path):
         engine_config(parts[1])
     with pytest.raises(ModelError, match="is part 1 of 3, and its name says 1 of 1"):
         engine_config(tmp_path / "renamed.gguf")
+
+
+def test_a_ray_node_reads_every_tensor_from_its_own_copy(tiny_file):
+    own = Found("/node/tiny.gguf", (1, 2))
+    tensors = relocated(engine_config(tiny_file), {str(tiny_file): own}).weights.tensors
+    stored = [getattr(each, "codes", each) for each in tensors.values()]
+    assert {(each.path, each.stamp) for each in stored} == {(own.path, own.stamp)}
+
+
+def test_a_draft_model_need_not_be_in_the_models_format(tiny_file, tiny_llama):
+    for model, draft, load_format in [(tiny_file, tiny_llama, "gguf"), (tiny_llama, tiny_file, "safetensors")]:
+        assert engine_config(model, load_format=load_format, spec_model=str(draft)).speculation.draft.weights.tensors
+
+
+@pytest.mark.full
+@torch.no_grad()
+def test_an_adapter_of_the_hub_model_fits_the_files_permuted_heads(tiny, tiny_file, tmp_path):
+    written, merged = write_adapter(tmp_path, tiny.oracle.state_dict()), copy.deepcopy(tiny.oracle)
+    for name, change in written.changes.items():
+        merged.get_parameter(name).add_(change)
+    expected = merged(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+    size = expected.shape[1]
+    scored = job(PROMPT, prompt_logprobs=size, logprobs=size, adapter=written.read(tiny_file))
+    for integer, check in [(False, assert_exact), (True, assert_near)]:
+        (result,) = serve(split_config(tiny_file, 2, **LORA, integer_products=integer), scored)
+        check(as_table(result.prompt_scores + result.scores, size), expected)
 
 
 def test_a_16_bit_file_can_be_quantized_at_load(tmp_path):

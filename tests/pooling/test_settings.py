@@ -39,6 +39,12 @@ def test_what_a_model_does_follows_its_checkpoint_and_then_the_options(embedder,
     assert summary(reranker, hf_overrides=identity) == ("classify", "first", "identity")
 
 
+def test_an_encoder_says_that_it_has_no_cache_to_set(embedder, caplog):
+    caplog.set_level("INFO", "firstlight")
+    engine_config(embedder, kv_cache_dtype="int8", num_gpu_blocks_override=4)
+    assert "which has no KV cache: --kv-cache-dtype, --num-gpu-blocks-override" in caplog.text
+
+
 def test_files_with_a_bom_and_crlf_set_the_mode_and_the_context(embedder, tmp_path):
     folder = copy_of(embedder, tmp_path)
     files = {

@@ -27,7 +27,7 @@ from firstlight.config.seat_memory import Occupant
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
 from firstlight.config.spec import EncoderSpec, ModelSpec
-from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft
+from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft, naming_the_draft
 from firstlight.config.split_checks import cannot_split, check_split, warn_of_detours
 from firstlight.config.text_files import read_json
 from firstlight.config.vllm_options import is_switched_on
@@ -148,14 +148,16 @@ class Model:
         return settle_products(self.quantization, self._options.integer_products, on_gpu=on_gpu)
 
     def _settle_speculation(self, context: int, seat: Seat, on_download: OnDownload | None) -> Speculation | None:
-        settings, draft = self._speculation, None
-        if settings is None:
+        if (settings := self._speculation) is None:
             return None
-        if draft_options := settings.draft_options():
+        with naming_the_draft():
+            if (draft_options := settings.draft_options()) is None:
+                return settings.settle(None)
             model = Model(draft_options)
-            check_draft(model.spec, self.spec, seat)
-            draft = settings.fit_draft(model.engine_config(None, (), on_download, [seat]), context)
-        return settings.settle(draft)
+        check_draft(model.spec, self.spec, seat)
+        with naming_the_draft():
+            draft = model.engine_config(None, (), on_download, [seat])
+        return settings.settle(settings.fit_draft(draft, context))
 
     def _read_encoder(self) -> EncoderSpec | None:
         """None also if the options allow no medium that it takes."""
@@ -215,6 +217,13 @@ def _read_config(source: Source) -> dict[str, Any]:
 def _for_whole_texts(options: EngineOptions, context: int) -> EngineOptions:
     if options.max_num_batched_tokens < context:
         logger.info("an encoder takes a text in one step, so `--max-num-batched-tokens` is raised to %d", context)
+    for_caches = {
+        "--kv-cache-dtype": options.kv_cache_dtype != "auto",
+        "--kv-cache-memory-bytes": options.kv_cache_memory_bytes,
+        "--num-gpu-blocks-override": options.num_gpu_blocks_override,
+    }
+    if idle := [flag for flag, is_given in for_caches.items() if is_given]:
+        logger.info("no effect on an encoder, which has no KV cache: %s", ", ".join(idle))
     step_tokens = max(options.max_num_batched_tokens, context)
     return replace(options, max_num_batched_tokens=step_tokens, enable_prefix_caching=False)
 

@@ -1,6 +1,7 @@
 """`--speculative-config`: what it may say, and what a draft model needs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec import structs
@@ -12,7 +13,7 @@ from firstlight.config.memory_plan import LOGIT_ROWS
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
 from firstlight.config.spec import ModelSpec
-from firstlight.exceptions import ModelError, OptionError
+from firstlight.exceptions import FirstlightError, ModelError, OptionError
 from firstlight.log import logger, quote
 from firstlight.readers import Boolean, Integer, Reader, Size, Text
 
@@ -86,10 +87,12 @@ class SpeculationSettings:
         """For one rank, whose pools `fit_draft` sizes."""
         if self.method != "draft_model":
             return None
-        inherited = ("download_dir", "hf_token", "load_format", "trust_remote_code", "dtype", "enforce_eager")
+        inherited = ("download_dir", "hf_token", "trust_remote_code", "dtype", "enforce_eager")
         values: dict[str, Any] = {
             name: getattr(self._options, name) for name in (*inherited, "block_size", "kv_cache_dtype")
         }
+        if self._options.load_format == "dummy":  # any other describes the model's files, and not the draft's
+            values["load_format"] = "dummy"
         values |= {key: value for key, value in self._values.items() if key in ("model", *_KEYS[self.method])}
         sizes: dict[str, Any] = {
             "max_model_len": 1,
@@ -118,11 +121,26 @@ class SpeculationSettings:
         return Speculation(self._values.get("num_speculative_tokens", 8), *self._lookup, draft)
 
 
+@contextmanager
+def naming_the_draft() -> Iterator[None]:
+    """The errors of a draft model are worded as those of any model, and would be taken for the served one's."""
+    try:
+        yield
+    except FirstlightError as error:
+        error.message = f"for the draft model of `--speculative-config`: {error.message}"
+        raise
+
+
 def check_draft(draft: ModelSpec, model: ModelSpec, seat: Seat) -> None:
     if seat.gpu is not None:
         raise _only_ngram("on a GPU")
     if any(spec.encoder and spec.encoder.is_attended_to for spec in (draft, model)):
         raise _only_ngram("for a model that attends to its encoder, such as Whisper")
+    if draft.pooling is not None:
+        raise ModelError(
+            f"the draft model, a {quote(draft.architecture)}, embeds or classifies, and so cannot guess tokens",
+            hint="choose a draft model that generates, or use the `ngram` method",
+        )
     if abs(draft.vocab_size - model.vocab_size) > _MOST_PADDING:
         raise ModelError(
             f"the draft model has {draft.vocab_size} token ids, and the model has {model.vocab_size}",

@@ -154,7 +154,7 @@ def test_no_path_of_the_fronts_is_left_in_a_quantized_or_hosted_models_config(ti
     plain = next(iter(config.weights.tensors.values()))
     config.weights.tensors["packed"] = PackedMatrix("packed", None, plain, plain, plain, None)
     spec = structs.replace(config.spec, model_class=MODEL_CLASS, settings={"folder": str(tiny_llama)})
-    config = structs.replace(config, spec=spec)
+    config = structs.replace(config, spec=spec, names=("", ""))  # those stay as given, for logits processors
     found = {path: files.Found(path.replace(str(tiny_llama), "/node"), (0, 0)) for path in files.paths_in(config)}
     assert bytes(tiny_llama) in msgpack.encode(config)
     assert bytes(tiny_llama) not in msgpack.encode(files.relocated(config, found))

@@ -12,7 +12,6 @@ from firstlight.config.checkpoint import StoredTensor, stamp_of
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.options import EngineOptions
-from firstlight.config.quantization.packed import PackedMatrix
 from firstlight.config.source import OnDownload, Source
 from firstlight.exceptions import ModelError
 
@@ -105,7 +104,7 @@ def _hosted_config(config: EngineConfig) -> str | None:
 def _each_tensor(value: _Value, change: Callable[[StoredTensor], StoredTensor]) -> _Value:
     if isinstance(value, StoredTensor):
         return change(value)  # type: ignore[return-value]
-    if isinstance(value, PackedMatrix):
+    if isinstance(value, Struct):  # a quantized matrix of any kind
         parts = {name: _each_tensor(part, change) for name, part in structs.asdict(value).items()}
         return structs.replace(value, **parts)
     return value
