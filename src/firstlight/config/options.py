@@ -288,7 +288,8 @@ class SchedulerOptions(Options):
     num_scheduler_steps: int = option(
         16,
         Integer(1, 256),
-        "Most tokens that a sequence decodes in one step, which then ends within 50 ms. 1 sends each as it is drawn.",
+        "Most tokens that a sequence decodes in one step, which then ends within 50 ms. 1 sends each as it is drawn, "
+        "as steps that overlap always do.",
     )
     speculative_config: dict[str, Any] | None = option(
         None,
