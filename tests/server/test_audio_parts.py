@@ -7,9 +7,9 @@ from starlette.requests import Request
 
 from firstlight.config.server_options import ServerOptions
 from firstlight.frontend.transcription import Segment
-from firstlight.server.audio_formats import as_srt, as_vtt
-from firstlight.server.audio_request import gather_fields
-from firstlight.server.audio_upload import Uploads
+from firstlight.server.audio.formats import as_srt, as_vtt
+from firstlight.server.audio.request import gather_fields
+from firstlight.server.audio.upload import Uploads
 from firstlight.server.errors import HttpError
 
 FILE = b"\r\n--cu\r\n--cutlet\xff\r\n"

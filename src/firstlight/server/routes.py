@@ -11,9 +11,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from firstlight.frontend.media.parts import parts_of_chat
-from firstlight.server import adapters, openapi, pooling, requests
-from firstlight.server.audio import TASKS, AudioRoutes
-from firstlight.server.audio_request import AudioRequest
+from firstlight.server import adapters, pooling, requests
+from firstlight.server.audio.request import AudioRequest
+from firstlight.server.audio.routes import TASKS, AudioRoutes
 from firstlight.server.body import Bodies
 from firstlight.server.chat import ChatReply
 from firstlight.server.completions import CompletionReply, CompletionRequest
@@ -25,6 +25,7 @@ from firstlight.server.dialects.responses import ResponsesReply, count_input_tok
 from firstlight.server.dialects.responses_request import ResponsesRequest
 from firstlight.server.dialects.responses_routes import stored_response_routes
 from firstlight.server.errors import JsonResponse
+from firstlight.server.openapi.document import document
 from firstlight.server.service import Service
 from firstlight.server.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from firstlight.server.turn import ChatRequest
@@ -69,7 +70,7 @@ class _Routes:
         shapes = {path: shape for path, (shape, _) in _POSTS.items() if path in served}
         shapes |= dict.fromkeys(TASKS if self.audio.transcription else (), AudioRequest)
         described = shapes | (adapters.REQUESTS if self.for_adapters else {})
-        return JsonResponse(openapi.document(described, root_path=options.root_path, guarded=bool(options.api_key)))
+        return JsonResponse(document(described, root_path=options.root_path, guarded=bool(options.api_key)))
 
     async def models(self, _: Request) -> Response:
         service = self._service

@@ -1,4 +1,4 @@
-"""The replies of the routes that embed, classify and score, for the OpenAPI document."""
+"""The replies of the routes that embed, classify and score."""
 
 from typing import Any, Literal, NotRequired, TypedDict
 

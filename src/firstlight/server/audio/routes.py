@@ -15,10 +15,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.transcription import Task, Transcription, find_transcription
 from firstlight.log import logger, quote
-from firstlight.server.audio_formats import render
-from firstlight.server.audio_request import AudioRequest, gather_fields
-from firstlight.server.audio_running import MAX_WINDOWS_AT_ONCE, Hearing
-from firstlight.server.audio_upload import FILE, Uploads
+from firstlight.server.audio.formats import render
+from firstlight.server.audio.hearing import MAX_WINDOWS_AT_ONCE, Hearing
+from firstlight.server.audio.request import AudioRequest, gather_fields
+from firstlight.server.audio.upload import FILE, Uploads
 from firstlight.server.body import Bodies
 from firstlight.server.errors import HttpError, Json
 from firstlight.server.reply import STREAM_HEADERS, encode_event

@@ -1,110 +1,21 @@
 """The OpenAPI document. Requests are described from the types that decode them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any
 
 import msgspec
 
-from firstlight.server import openapi_pooling
-from firstlight.server.dialects.schemas import (
+from firstlight.server.errors import Json, is_anthropic
+from firstlight.server.openapi import pooling
+from firstlight.server.openapi.dialects import (
     AnthropicError,
     AnthropicMessage,
     DeletedResponse,
     InputTokens,
     ModelResponse,
 )
-from firstlight.server.errors import Json, is_anthropic
+from firstlight.server.openapi.generation import ChatCompletion, Completion, Detokenized, Error, Tokens, Transcript
 from firstlight.version import __version__
-
-
-class ErrorDetail(TypedDict):
-    message: str
-    type: str
-    param: str | None
-    code: int
-
-
-class Error(TypedDict):
-    error: ErrorDetail | Literal["Unauthorized"]
-
-
-class Usage(TypedDict):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: dict[str, int] | None
-    completion_tokens_details: dict[str, int] | None
-
-
-class _Choice(TypedDict):
-    index: int
-    logprobs: Json | None
-    finish_reason: Literal["stop", "length", "tool_calls", "repetition"]
-    stop_reason: int | str | None
-    token_ids: list[int] | None
-
-
-class _Generated(TypedDict):
-    id: str
-    created: int
-    model: str
-    usage: Usage
-
-
-class CompletionChoice(_Choice):
-    text: str
-    prompt_logprobs: list[Json | None] | None
-    prompt_token_ids: list[int] | None
-
-
-class Completion(_Generated):
-    object: Literal["text_completion"]
-    choices: list[CompletionChoice]
-
-
-class ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: dict[Literal["name", "arguments"], str]
-
-
-class ChatMessage(TypedDict):
-    role: str
-    content: str | None
-    reasoning: str | None
-    tool_calls: NotRequired[list[ToolCall]]
-
-
-class ChatChoice(_Choice):
-    message: ChatMessage
-
-
-class ChatCompletion(_Generated):
-    object: Literal["chat.completion"]
-    choices: list[ChatChoice]
-    prompt_logprobs: list[Json | None] | None
-    prompt_token_ids: list[int] | None
-
-
-class Tokens(TypedDict):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Detokenized(TypedDict):
-    prompt: str
-
-
-class Transcript(TypedDict):
-    text: str
-    usage: Json
-    task: NotRequired[Literal["transcribe", "translate"]]
-    language: NotRequired[str]
-    duration: NotRequired[float]
-    segments: NotRequired[list[Json]]
-
 
 _FILE = {"type": "object", "required": ["file"], "properties": {"file": {"type": "string", "format": "binary"}}}
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
@@ -123,7 +34,7 @@ _POSTS: dict[str, tuple[str, Any, Json]] = {
         _CHAT | {"max_tokens": 1},
     ),
     "/v1/messages/count_tokens": ("Count the tokens of a prompt.", InputTokens, {"messages": _CHAT["messages"]}),
-    **openapi_pooling.POSTS,
+    **pooling.POSTS,
     "/v1/load_lora_adapter": ("Load an adapter.", str, {"lora_name": "sql", "lora_path": "/adapters/sql"}),
     "/v1/unload_lora_adapter": ("Unload an adapter.", str, {"lora_name": "sql"}),
     "/tokenize": ("Text or messages to token ids.", Tokens, {"prompt": "Once upon a"}),
@@ -175,7 +86,7 @@ def document(requests: Mapping[str, type], *, root_path: str | None, guarded: bo
         summary, reply, example = _POSTS[path]
         replies: Json = {"application/json": {"schema": schemas[reply]}}
         body: Json = {"application/json": {"schema": schemas[request], "example": example}}
-        if path.startswith("/v1") and reply is not InputTokens and path not in openapi_pooling.POSTS:
+        if path.startswith("/v1") and reply is not InputTokens and path not in pooling.POSTS:
             replies["text/event-stream"] = {}
         if reply is str:
             replies = {"text/plain": {}}

@@ -1,4 +1,4 @@
-"""The replies of both protocols, as the OpenAPI document describes them."""
+"""The replies of OpenAI's Responses protocol and of Anthropic's Messages."""
 
 from typing import Literal, TypedDict
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from starlette.responses import Response
 
 from firstlight.frontend.transcription import Segment
-from firstlight.server.audio_running import Hearing
+from firstlight.server.audio.hearing import Hearing
 from firstlight.server.errors import Json, JsonResponse
 from firstlight.server.reply import finite
 

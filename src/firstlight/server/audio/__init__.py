@@ -1,0 +1,1 @@
+"""The routes that transcribe and translate recordings."""
