@@ -8,7 +8,7 @@ GPU_WHEELS ?= av llguidance msgspec python-multipart starlette uvicorn
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
+SOURCES := pyproject.toml constraints.txt $(shell find csrc -type f)
 
 # Tests start hundreds of processes, and the extras are compiled to bytecode only as they are imported.
 unexport PYTHONDONTWRITEBYTECODE

@@ -62,7 +62,7 @@ def stand_in_library(tmp_path_factory):
     build = tmp_path_factory.mktemp("stand_in")
     cmake = Path(sys.executable).with_name("cmake")
     header = f"-DFIRSTLIGHT_AVX512_STAND_IN={ROOT}/tests/kernels/avx512_stand_in.h"
-    subprocess.run([cmake, "-S", ROOT, "-B", build, "-DCMAKE_BUILD_TYPE=Release", header], check=True)
+    subprocess.run([cmake, "-S", ROOT / "csrc", "-B", build, "-DCMAKE_BUILD_TYPE=Release", header], check=True)
     subprocess.run([cmake, "--build", build, "--parallel", "2"], check=True)
     return Library(str(build / "libfirstlight_kernels.so"))
 
