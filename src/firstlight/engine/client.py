@@ -126,6 +126,10 @@ class EngineClient:
     def num_held(self) -> int:
         return len(self._held) + len(self._parked or ())
 
+    @property
+    def skipped_rungs(self) -> list[str]:
+        return self._recovery.rungs_to_skip
+
     def new_id(self) -> int:
         return next(self._shared.ids)
 

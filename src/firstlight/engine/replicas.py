@@ -96,7 +96,10 @@ class Replicas:
 
     def describe(self) -> str:
         rungs = " and ".join(dict.fromkeys(str(client.rung) for client in self.clients))
-        return f"the {rungs} kernels on {describe_seats(self._seats, self._configs[0].place.split)}"
+        return f"the {rungs} kernels on {self.describe_hardware()}"
+
+    def describe_hardware(self) -> str:
+        return describe_seats(self._seats, self._configs[0].place.split)
 
     @property
     def num_restarts(self) -> int:

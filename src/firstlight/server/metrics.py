@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -26,10 +27,23 @@ class Times(NamedTuple):
     decode_s: float
 
 
-class _Load(NamedTuple):
+class Load(NamedTuple):
     running: int
     waiting: int
     kv_usage: float
+
+
+@dataclass
+class Totals:
+    """Of all replicas, since the start."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    num_first_tokens: int = 0
+    first_token_s: float = 0.0
+    num_later_tokens: int = 0
+    later_token_s: float = 0.0
 
 
 class Metrics:
@@ -51,8 +65,8 @@ class Metrics:
         self._registry = self.registry if enabled else None
         self._labels = [{"model_name": model_name, "engine": str(index)} for index in range(len(self._engine.clients))]
         self._caching = frontend.config.enable_prefix_caching
-        self._recent = dict.fromkeys(("prompt", "cached", "output"), 0)
-        self._reported_at = time.monotonic()
+        self.totals = Totals()
+        self._reported, self._reported_at = Totals(), time.monotonic()
         self._declare_state()
         self._declare_settings(frontend)
         self._declare_counters()
@@ -78,15 +92,19 @@ class Metrics:
         if self._caching:
             self._add(replica, prefix_cache_queries=prompt, prefix_cache_hits=cached)
             self._add(replica, gpu_prefix_cache_queries=prompt, gpu_prefix_cache_hits=cached)
-        self._recent["prompt"] += prompt
-        self._recent["cached"] += cached
+        self.totals.prompt_tokens += prompt
+        self.totals.cached_tokens += cached
+        self.totals.num_first_tokens += 1
+        self.totals.first_token_s += seconds
 
     def output(self, choice: Choice, num_tokens: int, gap_s: float | None) -> None:
         replica = choice.generation.replica
         self._add(replica, generation_tokens=num_tokens)
-        self._recent["output"] += num_tokens
+        self.totals.output_tokens += num_tokens
         if gap_s is None:
             return
+        self.totals.num_later_tokens += num_tokens
+        self.totals.later_token_s += gap_s
         for name in ("inter_token_latency_seconds", "time_per_output_token_seconds"):
             observe = self._histograms[name][replica].observe
             for _ in range(num_tokens):  # those of one step share its time
@@ -119,29 +137,33 @@ class Metrics:
 
     def log_figures(self) -> None:
         """One line on the time since the last call, unless nothing happened in it."""
-        now, recent = time.monotonic(), self._recent
-        seconds, self._reported_at, self._recent = now - self._reported_at, now, dict.fromkeys(recent, 0)
-        loads = [self._load(replica) for replica in range(len(self._labels))]
-        running, waiting, kv_usage = map(sum, zip(*loads, strict=True))
-        if self._registry is None or not (running or waiting or any(recent.values())):
+        now, before, after, load = time.monotonic(), self._reported, replace(self.totals), self.load()
+        seconds, self._reported, self._reported_at = now - self._reported_at, after, now
+        if self._registry is None or not (load.running or load.waiting or after != before):
             return
+        prompt_tokens = after.prompt_tokens - before.prompt_tokens
         fields = {
-            "prompt_tokens_per_s": round(recent["prompt"] / seconds, 1),
-            "cached_percent": round(100 * recent["cached"] / max(1, recent["prompt"])),
-            "output_tokens_per_s": round(recent["output"] / seconds, 1),
-            "running": running,
-            "waiting": waiting,
-            "kv_percent": round(100 * kv_usage / len(loads), 1),
+            "prompt_tokens_per_s": round(prompt_tokens / seconds, 1),
+            "cached_percent": round(100 * (after.cached_tokens - before.cached_tokens) / max(1, prompt_tokens)),
+            "output_tokens_per_s": round((after.output_tokens - before.output_tokens) / seconds, 1),
+            "running": load.running,
+            "waiting": load.waiting,
+            "kv_percent": round(100 * load.kv_usage, 1),
         }
         line = "prompts %s tok/s (%s%% cached), output %s tok/s, %s running, %s waiting, KV cache %s%% held"
         logger.info(line, *fields.values(), extra={"fields": fields})
 
-    def _load(self, replica: int) -> _Load:
+    def load(self) -> Load:
+        """Of all replicas."""
+        running, waiting, kv_usage = zip(*map(self._load, range(len(self._labels))), strict=True)
+        return Load(sum(running), sum(waiting), sum(kv_usage) / len(kv_usage))
+
+    def _load(self, replica: int) -> Load:
         """What was submitted since the engine last reported counts as waiting."""
         client = self._engine.clients[replica]
         num_held, stats = client.num_held, client.stats if client.failure is None else Stats()
         running = min(stats.num_running, num_held)
-        return _Load(running, num_held - running, stats.kv_usage)
+        return Load(running, num_held - running, stats.kv_usage)
 
     def _on_step(self, replica: int, before: Stats, after: Stats) -> None:
         self._add(replica, num_preemptions=after.num_preemptions - before.num_preemptions)
