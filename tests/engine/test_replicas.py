@@ -208,7 +208,7 @@ def test_the_ready_line_says_devices_and_ranks():
 
 def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InstallationError, match=r"pip install 'firstlight\[ray\]'"):
+    with pytest.raises(InstallationError, match=r"pip install 'ray>="):
         open_site(EngineOptions(model="m", distributed_executor_backend="ray"))
 
 

@@ -193,7 +193,7 @@ def test_a_model_whose_tokens_meet_outside_attention_is_refused(tmp_path, descri
 def test_without_transformers_the_refusal_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
     monkeypatch.setattr(hosted, "is_installed", lambda: False)
-    with pytest.raises(ModelError, match=r"(?s)'GPT2LMHeadModel' is not supported.*firstlight\[transformers\]"):
+    with pytest.raises(ModelError, match=r"(?s)'GPT2LMHeadModel' is not supported.*pip install 'transformers>="):
         engine_config(tmp_path)
 
 

@@ -10,6 +10,7 @@ from firstlight.config.parallel import Seat, Split
 from firstlight.config.source import Source
 from firstlight.engine.launcher import Launcher, LocalLauncher
 from firstlight.exceptions import InstallationError
+from firstlight.extras import how_to_install
 
 _MAX_EARLY_RANKS = 16  # more could fill the memory with torch before the plan has refused them
 
@@ -52,7 +53,7 @@ def open_site(options: EngineOptions) -> Site:
     if options.distributed_executor_backend != "ray":
         return ThisMachine(options)
     if find_spec("ray") is None:
-        raise InstallationError("`--distributed-executor-backend ray` needs Ray", hint="pip install 'firstlight[ray]'")
+        raise InstallationError("`--distributed-executor-backend ray` needs Ray", hint=how_to_install("ray"))
     from firstlight.engine.ray.cluster import Cluster
 
     return Cluster(options)

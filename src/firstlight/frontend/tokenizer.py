@@ -14,6 +14,7 @@ import tokenizers
 from firstlight.config.engine_config import Vocabulary
 from firstlight.config.gguf.parts import Gguf
 from firstlight.exceptions import FirstlightError, ValidationError
+from firstlight.extras import how_to_install
 from firstlight.frontend.tokenizer_files import load_backend, read_config, read_special_tokens, tokenizer_file
 
 # A Unicode non-character. Put inside a special token, it hides it, and is dropped before the text is split.
@@ -105,7 +106,7 @@ class Tokenizer:
         try:
             transformers = import_module("transformers")
         except ImportError:
-            raise FirstlightError("`get_tokenizer` needs transformers", hint="pip install transformers") from None
+            raise FirstlightError("`get_tokenizer` needs transformers", hint=how_to_install("transformers")) from None
         if isinstance(self.origin, Path):
             return transformers.AutoTokenizer.from_pretrained(self.origin, trust_remote_code=False)
         backend = load_backend(self.origin, self.config, self.special_tokens.values())

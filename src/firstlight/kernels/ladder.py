@@ -11,6 +11,7 @@ import torch
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.host import KERNELS_VARIABLE, says_out_of_memory
 from firstlight.exceptions import InstallationError, OptionError
+from firstlight.extras import pip_install
 from firstlight.kernels.cpu.library import load_library
 from firstlight.kernels.cpu.native import NativeKernels
 from firstlight.kernels.interface import Kernels
@@ -19,7 +20,7 @@ from firstlight.kernels.rung import Gap, Rung
 from firstlight.kernels.self_test import self_test
 from firstlight.log import logger, quote
 
-_REBUILD = "install g++, then reinstall firstlight with `pip install --force-reinstall --no-deps --no-cache-dir`"
+_REBUILD = f"install g++, then run `{pip_install('--force-reinstall', '--no-deps', '.')}` in a clone of firstlight"
 _TORCH_COST = "it generates several times slower, and batching changes its rounding"
 
 

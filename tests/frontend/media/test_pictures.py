@@ -235,9 +235,9 @@ def test_objects_that_are_no_picture_are_refused(value, words):
 def test_a_missing_library_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ValidationError, match=r"(?s)needs Pillow.*pip install 'firstlight\[media\]'"):
+    with pytest.raises(ValidationError, match=r"(?s)needs Pillow.*pip install .*'pillow>="):
         read(b"?")
-    with pytest.raises(ValidationError, match=r"(?s)needs PyAV.*pip install 'firstlight\[media\]'"):
+    with pytest.raises(ValidationError, match=r"(?s)needs PyAV.*pip install 'av>="):
         read_sound(b"?", 16000, Limits())
 
 

@@ -122,7 +122,7 @@ def test_what_cannot_be_taken_is_refused_before_it_is_resized(written, name, ite
 def test_resizing_a_video_without_pillow_names_the_extra(written, monkeypatch):
     processor = processor_of(spec_of(written("qwen3.5")))
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(ValidationError, match=r"(?s)needs Pillow.*firstlight\[media\]"):
+    with pytest.raises(ValidationError, match=r"(?s)needs Pillow.*pip install .*'pillow>="):
         processor.prepare(still_video(2, 8, 8), {})
 
 
@@ -220,4 +220,4 @@ def test_qwen_serves_text_without_the_media_extra(written, tmp_path):
     command = [sys.executable, "-c", WITHOUT_THE_EXTRA, written("qwen3.5")]
     printed = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert printed.startswith("3\n")
-    assert "firstlight[media]" in printed
+    assert "'pillow>=" in printed

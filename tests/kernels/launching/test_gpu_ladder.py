@@ -90,7 +90,7 @@ def test_with_neither_pack_nor_triton_one_line_gives_cause_cost_and_fix(select, 
     monkeypatch.setitem(sys.modules, "triton", None)
     name, line = select()
     assert name == "operators"
-    assert all(part in line for part in ("WARNING", "no kernel pack", "slower", "pip install 'firstlight[triton]'"))
+    assert all(part in line for part in ("WARNING", "no kernel pack", "slower", "pip install 'triton>="))
     with pytest.raises(InstallationError, match=r"(?s)`--strict-kernels` forbids a fallback.*pip install"):
         select(strict_kernels=True)
     ladder.survey(engine_config(tiny_llama), ["torch"], results)

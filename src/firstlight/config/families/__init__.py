@@ -8,6 +8,7 @@ from firstlight.config.model_config import ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
 from firstlight.exceptions import ModelError
+from firstlight.extras import how_to_install
 from firstlight.log import logger, quote
 from firstlight.readers import ListOf, Text
 
@@ -23,10 +24,10 @@ def find_family(config: ModelConfig, source: Source, options: EngineOptions) -> 
         return name, known[name]
     if options.model_impl == "transformers" or (options.model_impl == "auto" and hosted.is_installed()):
         return names[0], hosted.hosted_family(names[0], source, options)
-    other_way = hosted.INSTALL if options.model_impl == "auto" else "leave out `--model-impl`"
+    other_way = how_to_install("transformers") if options.model_impl == "auto" else "leave out `--model-impl`"
     raise ModelError(
         f"the architecture {quote(names[0])} is not supported",
         note=f"the {len(known)} supported are {', '.join(known)}",
-        hint=suggest(names[0], known, cutoff=0.95) or f"to run it through transformers, {other_way}",
+        hint=suggest(names[0], known, cutoff=0.95) or f"to serve it through transformers, {other_way}",
         kind="unknown-architecture",
     )

@@ -14,9 +14,9 @@ from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
 from firstlight.config.spec import ModelSpec
 from firstlight.exceptions import InstallationError, ModelError, OptionError
+from firstlight.extras import how_to_install
 from firstlight.log import logger, printable, quote
 
-INSTALL = "pip install 'firstlight[transformers]'"
 MODEL_CLASS = "firstlight.models.hosted.model:Hosted"
 _DESCRIBE_TIMEOUT_S = 600
 
@@ -48,7 +48,7 @@ def cannot_host(architecture: str, reason: str) -> ModelError:
 
 def hosted_family(architecture: str, source: Source, options: EngineOptions) -> Family:
     if not is_installed():
-        raise InstallationError("`--model-impl transformers` needs transformers", hint=INSTALL)
+        raise InstallationError("`--model-impl transformers` needs transformers", hint=how_to_install("transformers"))
     if options.trust_remote_code:
         source.fetch_code()
     random, overrides = options.load_format == "dummy", options.hf_overrides or {}

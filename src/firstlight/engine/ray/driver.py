@@ -19,6 +19,7 @@ import psutil
 from firstlight.engine.ray.placement import Node
 from firstlight.engine.ray.wire import Hire, HireAll, Hired, Line, ListNodes, Nodes, Refusal, ToDriver
 from firstlight.exceptions import FirstlightError, InstallationError, OptionError, ResourceError
+from firstlight.extras import pip_install
 from firstlight.log import printable, quote
 from firstlight.version import __version__
 
@@ -51,7 +52,7 @@ class _Driver:
         try:
             import ray
         except Exception as error:
-            hint = "pip install --force-reinstall ray"
+            hint = f"run `{pip_install('--force-reinstall', 'ray')}`"
             raise InstallationError("Ray cannot be imported", note=_last_line(error), hint=hint) from None
         try:
             ray.init("auto", log_to_driver=False)
@@ -109,7 +110,7 @@ class _Driver:
                 hint="see `ray status`, and Ray's logs on that node",
             ) from None
         if isinstance(result, str):
-            hint = f"run `pip install 'firstlight[ray]=={__version__}'` where `ray start` was run"
+            hint = "install the same wheel or commit as here, in the environment where `ray start` was run"
             raise InstallationError(f"node {node} lacks firstlight {__version__}", note=printable(result), hint=hint)
         return result[0], result[1]
 

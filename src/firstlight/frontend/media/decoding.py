@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from firstlight.exceptions import ValidationError
+from firstlight.extras import how_to_install
 from firstlight.frontend.media.items import WHITE, Color, Limits, Picture, Sound, Video
 
-INSTALL = "pip install 'firstlight[media]'"
 ChooseFrames = Callable[[int, float], list[int]]  # from a video's number of frames and their rate, those to keep
 
 _ASSUMED_FRAME_RATE = 24.0  # of frames that come without one, as in transformers
@@ -110,7 +110,7 @@ def _needing(library: str, module: str) -> Iterator[None]:
         importlib.import_module(module)
         yield
     except ImportError as error:
-        raise ValidationError(f"reading it needs {library}", note=str(error), hint=f"run `{INSTALL}`") from None
+        raise ValidationError(f"reading it needs {library}", note=str(error), hint=how_to_install("media")) from None
 
 
 def _as_array(value: Any, expected: str) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from firstlight.config.model_config import ModelConfig
 from firstlight.config.spec import EncoderSpec, ModelSpec
 from firstlight.config.vision import MAX_ASPECT_RATIO, Area, VisionSpec
 from firstlight.exceptions import ModelError, ValidationError
-from firstlight.frontend.media.decoding import INSTALL
+from firstlight.extras import how_to_install
 from firstlight.frontend.media.processor import Processor, new_medium
 from firstlight.inputs import MediaKind
 from firstlight.plan import Medium
@@ -55,7 +55,9 @@ class PictureProcessor(Processor):
         try:
             from PIL import Image
         except ImportError:  # a video is decoded without it
-            raise ValidationError("resizing it needs Pillow, which is not installed", hint=f"run `{INSTALL}`") from None
+            raise ValidationError(
+                "resizing it needs Pillow, which is not installed", hint=how_to_install("media")
+            ) from None
         if pixels.shape[:2] == (height, width):
             return pixels
         return np.asarray(Image.fromarray(pixels).resize((width, height), self.vision.resample))

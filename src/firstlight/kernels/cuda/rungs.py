@@ -7,6 +7,7 @@ import torch
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.host import count_threads
+from firstlight.extras import how_to_install
 from firstlight.kernels.costs import INSTEAD_OF
 from firstlight.kernels.cuda.compiled import CompiledKernels, variants_for
 from firstlight.kernels.cuda.driver import Driver
@@ -41,7 +42,7 @@ def _compiled_rungs(config: EngineConfig) -> tuple[Rung | Gap, Rung | Gap]:
     if isinstance(pack, Rung):
         return pack, gap
     reason = f"{pack.reason}, and Triton is not there to compile our kernels"
-    return replace(pack, instead=None), replace(gap, reason=reason, fix="run `pip install 'firstlight[triton]'`")
+    return replace(pack, instead=None), replace(gap, reason=reason, fix=how_to_install("triton"))
 
 
 def _neither(reason: str) -> tuple[Gap, Gap]:
