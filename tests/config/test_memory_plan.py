@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from firstlight.config import resolve
+from firstlight.config import cpu_seats
 from firstlight.config.host import Memory
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.options import EngineOptions
@@ -23,7 +23,7 @@ def plan(tiny_llama, monkeypatch):
     """For 1.4 GiB of weights, and 112 KiB of cache per token."""
 
     def plan(free_gib, total_gib=64, **options):
-        monkeypatch.setattr(resolve, "find_memory", lambda: Memory(int(total_gib * GIB), int(free_gib * GIB)))
+        monkeypatch.setattr(cpu_seats, "find_memory", lambda root: Memory(int(total_gib * GIB), int(free_gib * GIB)))
         return engine_config(tiny_llama, hf_overrides=SIZES, load_format="dummy", dtype="bfloat16", **options).memory
 
     return plan

@@ -9,7 +9,7 @@ from msgspec import structs
 from firstlight.config.host import Memory
 from firstlight.config.parallel import Gpu
 from firstlight.config.resolve import sample_engine_config
-from firstlight.engine.gpus import gpu_seats
+from firstlight.engine.seats import gpu_seats
 from firstlight.exceptions import InstallationError, OptionError, ResourceError
 from firstlight.kernels.cuda.device import is_usable, open_gpu
 from tests.support.toolchains import Machine, write
@@ -42,7 +42,7 @@ def test_each_rank_gets_a_card_with_what_is_really_free_and_who_holds_the_rest(m
 
 def test_a_gpu_that_shares_the_hosts_memory_is_planned_from_that_and_leaves_some(machine, monkeypatch):
     machine.set(STAND_IN_INTEGRATED=1)
-    monkeypatch.setattr("firstlight.engine.gpus.find_memory", lambda: Memory(120 << 30, 80 << 30))
+    monkeypatch.setattr("firstlight.engine.seats.find_memory", lambda: Memory(120 << 30, 80 << 30))
     assert seats(machine)[0].memory == Memory(120 << 30, 77 << 30)
 
 

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
+from firstlight.config.cpu_seats import cpu_seats
 from firstlight.config.host import THREADS_VARIABLE, Memory
 from firstlight.config.options import EngineOptions
-from firstlight.engine.seats import cpu_seats, find_seats
+from firstlight.engine.seats import find_seats
 from firstlight.exceptions import OptionError
 
 MIB = 2**20

@@ -2,37 +2,36 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from firstlight.config.adapters import AdapterLimits, cannot_adapt
+from firstlight.config.context import for_whole_texts, settle_context
+from firstlight.config.cpu_seats import cpu_seats
 from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
 from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.families.pooled import pooled_family
 from firstlight.config.gguf.model import GgufModel
-from firstlight.config.host import Memory, count_threads, find_memory
 from firstlight.config.kv_dtype import settle_kv_dtype
-from firstlight.config.memory_plan import LOGIT_ROWS
+from firstlight.config.memory_plan import LOGIT_ROWS, MemoryPlan
 from firstlight.config.memory_planner import plan_memory, warn_of_shortfalls
 from firstlight.config.model_config import read_model_config
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Place, Seat
 from firstlight.config.pooling import read_pooling
 from firstlight.config.quantization import Quantization, read_quantization, settle_products
-from firstlight.config.seat_memory import Occupant
+from firstlight.config.seat_memory import Occupant, occupants_of
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
 from firstlight.config.spec import EncoderSpec, ModelSpec
 from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft, naming_the_draft
 from firstlight.config.split_checks import cannot_split, check_split, warn_of_detours
 from firstlight.config.text_files import read_json
-from firstlight.config.vllm_options import is_switched_on
-from firstlight.config.weight_bytes import HEAD, CountedBytes, EstimatedBytes
-from firstlight.config.weights import Stored, Weights, are_identical, find_weights
+from firstlight.config.weight_bytes import CountedBytes, EstimatedBytes
+from firstlight.config.weights import Weights, check_has_encoder, find_weights, settle_tie
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import logger, quote
 
@@ -85,37 +84,29 @@ class Model:
         seats: Sequence[Seat] = (),
     ) -> EngineConfig:
         """`seats` are those of every replica, one replica after another. The plan fits them all."""
-        options, spec, gguf = self._options, self.spec, self._gguf
+        options, spec = self._options, self.spec
         dtype = self._dtype()
         vocabulary = vocabulary or Vocabulary(spec.vocab_size)
         eos = tuple(token for token in dict.fromkeys((*vocabulary.eos_token_ids, *more_eos)) if token < spec.vocab_size)
-        context = self._context(vocabulary.max_length)
+        context = settle_context(options, spec, self.pooling, vocabulary.max_length)
         if spec.is_bidirectional:
-            options = _for_whole_texts(options, context)
-        seats = seats or _equal_seats(options.split.num_ranks)
+            options = for_whole_texts(options, context)
+        seats = seats or cpu_seats(options.split.num_ranks)
         kv_dtype = settle_kv_dtype(options, spec, on_gpu=seats[0].gpu is not None)
         quantization = self._settle_products(on_gpu=seats[0].gpu is not None)
         shares = [Share.at(Place(options.split, rank), quantization) for rank in range(options.split.num_ranks)]
         speculation = self._settle_speculation(context, seats[options.split.leader], on_download)
         draft_bytes = bytes_of_draft(speculation.draft) if speculation and speculation.draft else 0
 
-        weights, is_random = Weights(None, quantization), options.load_format == "dummy"
-        sizes: EstimatedBytes | CountedBytes = EstimatedBytes(spec, weights, dtype, random=is_random)
-        if gguf:  # its header is at hand before the download
-            sizes = CountedBytes(spec, gguf.describe_weights(quantization, self.rename), dtype, self.family.embedding)
-        occupants = _occupants(seats, shares, sizes, draft_bytes)
-        memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
-        if not is_random:
-            find = gguf.find_weights if gguf else partial(find_weights, self.source)
-            weights = find(quantization, self.rename, on_download)
-            assert weights.tensors is not None
-            _check_has_encoder(spec.encoder, weights.tensors)
-            if spec.tied_embeddings and not _settle_tie(weights.tensors, self.family.embedding):
-                spec = structs.replace(spec, tied_embeddings=False)
-            occupants = _occupants(
-                seats, shares, CountedBytes(spec, weights, dtype, self.family.embedding), draft_bytes
-            )
-            memory_plan = plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants)
+        def plan(spec: ModelSpec, sizes: EstimatedBytes | CountedBytes) -> tuple[MemoryPlan, list[Occupant]]:
+            occupants = occupants_of(seats, shares, sizes, draft_bytes)
+            return plan_memory(spec, options, context=context, kv_dtype=kv_dtype, occupants=occupants), occupants
+
+        weights = Weights(None, quantization)
+        memory_plan, occupants = plan(spec, self._expected_bytes(weights, dtype))  # so that a misfit costs no download
+        if options.load_format != "dummy":
+            spec, weights = self._find_weights(quantization, on_download)
+            memory_plan, occupants = plan(spec, CountedBytes(spec, weights, dtype, self.family.embedding))
         warn_of_detours(spec, shares[0])
         warn_of_shortfalls(memory_plan, options, context, occupants)
         return EngineConfig(
@@ -141,6 +132,23 @@ class Model:
             logits_processors=tuple(options.logits_processors or ()),
             names=(options.model, options.tokenizer or options.model),
         )
+
+    def _expected_bytes(self, unread: Weights, dtype: str) -> EstimatedBytes | CountedBytes:
+        if self._gguf is None:
+            return EstimatedBytes(self.spec, unread, dtype, random=self._options.load_format == "dummy")
+        described = self._gguf.describe_weights(unread.quantization, self.rename)  # its header is at hand already
+        return CountedBytes(self.spec, described, dtype, self.family.embedding)
+
+    def _find_weights(
+        self, quantization: Quantization | None, on_download: OnDownload | None
+    ) -> tuple[ModelSpec, Weights]:
+        """And the spec, whose embeddings they may show not to be tied."""
+        find = self._gguf.find_weights if self._gguf else partial(find_weights, self.source)
+        weights = find(quantization, self.rename, on_download)
+        assert weights.tensors is not None
+        check_has_encoder(self.spec.encoder, weights.tensors)
+        is_tied = self.spec.tied_embeddings and settle_tie(weights.tensors, self.family.embedding)
+        return structs.replace(self.spec, tied_embeddings=is_tied), weights
 
     def _settle_products(self, *, on_gpu: bool) -> Quantization | None:
         if self._gguf:
@@ -178,31 +186,6 @@ class Model:
         logger.info("holding the weights as bfloat16; `--dtype float32` keeps a float32 checkpoint exact")
         return "bfloat16"
 
-    def _context(self, tokenizer_limit: int | None) -> int:
-        asked, limit = self._options.max_model_len, self.spec.max_positions
-        if asked is None or asked == -1:
-            if self.pooling and self.pooling.max_length:
-                return min(limit, self.pooling.max_length)
-            stretched = any(rope.kind in ("linear", "yarn") for rope in self.spec.ropes)
-            return limit if stretched else min(limit, tokenizer_limit or limit)
-        if asked > limit and self.spec.model_class == HOSTED_CLASS:
-            raise OptionError(
-                f"`--max-model-len` is {asked}, and through transformers this model is limited to {limit} tokens",
-                note="that is its own limit or, with `longrope`, its original length",
-                hint=f"pass `--max-model-len {limit}`",
-            )
-        if asked > limit and self.spec.is_bidirectional:
-            raise OptionError(
-                f"`--max-model-len` is {asked}, and the model has a table of {limit} positions",
-                hint=f"pass `--max-model-len {limit}`",
-            )
-        if asked > limit and not is_switched_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
-            raise OptionError(
-                f"`--max-model-len` is {asked}, and the model was made for {limit} tokens",
-                hint=f"pass `--max-model-len {limit}`, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 to go past it",
-            )
-        return asked
-
 
 def _read_config(source: Source) -> dict[str, Any]:
     if not (path := source.folder / "config.json").exists():
@@ -212,20 +195,6 @@ def _read_config(source: Source) -> dict[str, Any]:
             kind="model-path-not-found",
         )
     return read_json(path)
-
-
-def _for_whole_texts(options: EngineOptions, context: int) -> EngineOptions:
-    if options.max_num_batched_tokens < context:
-        logger.info("an encoder takes a text in one step, so `--max-num-batched-tokens` is raised to %d", context)
-    for_caches = {
-        "--kv-cache-dtype": options.kv_cache_dtype != "auto",
-        "--kv-cache-memory-bytes": options.kv_cache_memory_bytes,
-        "--num-gpu-blocks-override": options.num_gpu_blocks_override,
-    }
-    if idle := [flag for flag, is_given in for_caches.items() if is_given]:
-        logger.info("no effect on an encoder, which has no KV cache: %s", ", ".join(idle))
-    step_tokens = max(options.max_num_batched_tokens, context)
-    return replace(options, max_num_batched_tokens=step_tokens, enable_prefix_caching=False)
 
 
 def _most_sequences(planned: int, options: EngineOptions) -> int:
@@ -252,43 +221,6 @@ def _adapter_limits(options: EngineOptions, dtype: str) -> AdapterLimits:
     num_kept = options.max_cpu_loras or options.max_loras
     dtype = dtype if options.lora_dtype == "auto" else options.lora_dtype
     return AdapterLimits(options.max_loras, options.max_lora_rank, num_kept, dtype)
-
-
-def _equal_seats(count: int) -> list[Seat]:
-    memory = find_memory()
-    return [Seat(Memory(memory.total_bytes // count, memory.free_bytes // count), count_threads())] * count
-
-
-def _occupants(
-    seats: Sequence[Seat], shares: Sequence[Share], sizes: EstimatedBytes | CountedBytes, draft_bytes: int
-) -> list[Occupant]:
-    occupants = []
-    for index, seat in enumerate(seats):
-        replica, rank = divmod(index, len(shares))
-        names = [f"rank {rank}"] * (len(shares) > 1) + [f"replica {replica}"] * (len(seats) > len(shares))
-        weight_bytes = sizes.of(shares[rank], seat.gpu is not None)
-        occupants.append(
-            Occupant(seat, shares[rank], weight_bytes, " of ".join(names), draft_bytes * shares[rank].place.is_leader)
-        )
-    return occupants
-
-
-def _check_has_encoder(encoder: EncoderSpec | None, names: Iterable[str]) -> None:
-    if encoder and not encoder.is_attended_to and not any(name.startswith(encoder.prefixes) for name in names):
-        raise ModelError(
-            "the checkpoint has no tensor of the encoder that config.json describes",
-            hint="pass `--language-model-only` to serve text",
-        )
-
-
-def _settle_tie(tensors: dict[str, Stored], embedding: str) -> bool:
-    """For a config that ties the embeddings: leave one copy in `tensors`, or say that they differ."""
-    if HEAD in tensors and embedding in tensors and not are_identical(tensors[HEAD], tensors[embedding]):
-        logger.warning("config.json ties the embeddings, but the checkpoint's lm_head differs: using it")
-        return False
-    if head := tensors.pop(HEAD, None):
-        tensors.setdefault(embedding, head)
-    return True
 
 
 def sample_engine_config(seats: Sequence[Seat] = ()) -> EngineConfig:

@@ -1,5 +1,6 @@
 """What a rank needs of its seat before any cache, and how to tell a user that the seat is too small."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firstlight.config.adapters import num_slot_values, targets
@@ -8,6 +9,7 @@ from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
 from firstlight.config.sharding import Share
 from firstlight.config.spec import ModelSpec
+from firstlight.config.weight_bytes import CountedBytes, EstimatedBytes
 from firstlight.exceptions import ResourceError
 from firstlight.log import format_bytes
 
@@ -122,3 +124,18 @@ class Occupant:
             return "host-oom"
         withheld = self.allowed_bytes(options) - self.usable_bytes(options)
         return "gpu-memory-in-use" if missing_bytes < withheld else "cuda-oom"
+
+
+def occupants_of(
+    seats: Sequence[Seat], shares: Sequence[Share], sizes: EstimatedBytes | CountedBytes, draft_bytes: int
+) -> list[Occupant]:
+    """One for each seat. The replicas follow each other, and each has a rank for each of `shares`."""
+    occupants = []
+    for index, seat in enumerate(seats):
+        replica, rank = divmod(index, len(shares))
+        names = [f"rank {rank}"] * (len(shares) > 1) + [f"replica {replica}"] * (len(seats) > len(shares))
+        weight_bytes = sizes.of(shares[rank], seat.gpu is not None)
+        occupants.append(
+            Occupant(seat, shares[rank], weight_bytes, " of ".join(names), draft_bytes * shares[rank].place.is_leader)
+        )
+    return occupants

@@ -9,9 +9,8 @@ from firstlight.config.checkpoint import DTYPE_BYTES, StoredTensor
 from firstlight.config.quantization.scheme import HeldLayout
 from firstlight.config.sharding import Share
 from firstlight.config.spec import LayerSpec, MlpSpec, ModelSpec, MoeSpec
-from firstlight.config.weights import Stored, Weights
+from firstlight.config.weights import HEAD, Stored, Weights
 
-HEAD = "lm_head.weight"
 _GPU_EXPERT_RUN = 64  # a GPU's rungs pad the rows of plain experts to a multiple of this
 _LOOKED_UP = ("embed_tokens.weight", "word_embeddings.weight")
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(mlp\.experts\.|mlp\.gate\.|mlp\.|)")

@@ -11,9 +11,11 @@ from firstlight.config.gguf.tensors import BlockMatrix
 from firstlight.config.quantization.packed import WRONG_CONFIG, PackedMatrix, gather, holds_codes
 from firstlight.config.quantization.scheme import HeldLayout, Quantization, Scheme
 from firstlight.config.source import OnDownload, Source
+from firstlight.config.spec import EncoderSpec
 from firstlight.exceptions import ModelError
 from firstlight.log import logger, quote
 
+HEAD = "lm_head.weight"
 Stored = StoredTensor | PackedMatrix | BlockMatrix
 _Stored = TypeVar("_Stored", bound=Stored)
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale(?:_inv)?)?")
@@ -123,7 +125,25 @@ def _check_is_quantized(tensors: dict[str, Stored], quantization: Quantization) 
         logger.info("running %s: the checkpoint's quantization of its %s is not applied", how, also)
 
 
-def are_identical(a: Stored, b: Stored) -> bool:
+def check_has_encoder(encoder: EncoderSpec | None, names: Iterable[str]) -> None:
+    if encoder and not encoder.is_attended_to and not any(name.startswith(encoder.prefixes) for name in names):
+        raise ModelError(
+            "the checkpoint has no tensor of the encoder that config.json describes",
+            hint="pass `--language-model-only` to serve text",
+        )
+
+
+def settle_tie(tensors: dict[str, Stored], embedding: str) -> bool:
+    """For a config that ties the embeddings: leave one copy in `tensors`, or say that they differ."""
+    if HEAD in tensors and embedding in tensors and not _are_identical(tensors[HEAD], tensors[embedding]):
+        logger.warning("config.json ties the embeddings, but the checkpoint's lm_head differs: using it")
+        return False
+    if head := tensors.pop(HEAD, None):
+        tensors.setdefault(embedding, head)
+    return True
+
+
+def _are_identical(a: Stored, b: Stored) -> bool:
     if not (isinstance(a, StoredTensor) and isinstance(b, StoredTensor)):
         return False
     if (a.dtype, a.shape) != (b.dtype, b.shape) or a.dtype not in FLOATS:

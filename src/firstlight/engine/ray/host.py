@@ -15,6 +15,7 @@ from contextlib import contextmanager
 
 from msgspec import structs
 
+from firstlight.config.cpu_seats import cpu_seats
 from firstlight.config.options import EngineOptions
 from firstlight.config.parallel import Seat
 from firstlight.config.vllm_options import ADDRESS_VARIABLE
@@ -23,7 +24,7 @@ from firstlight.engine.messages import Notice
 from firstlight.engine.ray import wire
 from firstlight.engine.ray.files import find_files
 from firstlight.engine.ray.wire import BEAT_S, Line, ToHost
-from firstlight.engine.seats import cpu_seats, find_seats
+from firstlight.engine.seats import find_seats
 from firstlight.exceptions import EngineError, FirstlightError, OptionError, ResourceError
 from firstlight.log import format_bytes, logger
 
