@@ -9,16 +9,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml constraints.txt $(shell find csrc -type f)
+# In place of the caller's CXXFLAGS and the compiler's default CPU. Only the rungs, chosen at run time, ask for more.
+DIST_CXXFLAGS := -march=$(if $(filter x86_64,$(shell uname -m)),x86-64,armv8-a) -include '$(CURDIR)/csrc/old_symbols.h'
 
 # Tests start hundreds of processes, and the extras are compiled to bytecode only as they are imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-full test-gpu rehearse-gpu gpu-wheels pack lint docs clean
+.PHONY: serve test test-full test-gpu rehearse-gpu gpu-wheels pack dist lint docs clean
 
 serve: .venv/built
 	exec $(BIN)/firstlight serve "$(MODEL)" --host 127.0.0.1 --port $(PORT) $(ARGS)
 
-test test-full lint: export FIRSTLIGHT_REQUIRE_KERNELS = 1
+test test-full lint dist: export FIRSTLIGHT_REQUIRE_KERNELS = 1
 
 test: lint
 	$(PYTEST)
@@ -42,6 +44,13 @@ gpu-wheels:
 pack: .venv/built .venv/triton
 	$(BIN)/python -m firstlight.kernels.cuda.make_pack $(ARGS)
 
+# The wheel is built from the sdist, and auditwheel tags it with the oldest glibc that it loads on.
+dist: .venv/dist-tools
+	rm -rf dist build/dist
+	CXXFLAGS="$(DIST_CXXFLAGS)" $(BIN)/python -m build --outdir build/dist
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	mv build/dist/*.tar.gz dist
+
 lint: .venv/built .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,7 +62,7 @@ docs: .venv/built
 	$(BIN)/python -m firstlight.diagnose.troubleshooting docs/troubleshooting.md
 
 clean:
-	rm -rf .venv .wheels build src/firstlight/kernels/cuda/packs
+	rm -rf .venv .wheels build dist src/firstlight/kernels/cuda/packs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -64,6 +73,10 @@ $(BIN)/python:
 
 .venv/dev .venv/full .venv/triton: pyproject.toml constraints.txt | .venv/built
 	$(INSTALL) --no-compile --editable ".[$(@F)]"
+	touch $@
+
+.venv/dist-tools: constraints.txt | $(BIN)/python
+	$(INSTALL) auditwheel build patchelf
 	touch $@
 
 .venv/old-tools: | $(BIN)/python
