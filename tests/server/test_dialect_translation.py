@@ -1,5 +1,7 @@
 """Responses and Messages requests become the chat requests that a client of chat completions would send."""
 
+import gc
+import tracemalloc
 from types import SimpleNamespace
 
 import msgspec
@@ -231,7 +233,7 @@ def test_the_store_keeps_the_most_recently_used_within_its_bytes(steps):
     store, sizes = ResponseStore(3000), {}  # in the order of use
     for number, (action, size) in enumerate(steps):
         if action == "put":
-            if store.put({"id": str(number)}, [{"text": "a" * size}]):
+            if store.put({"id": str(number)}, b"a" * size):
                 sizes[str(number)] = store.get(str(number), "id").num_bytes
                 assert sizes[str(number)] > size
             else:
@@ -267,3 +269,17 @@ def test_a_stored_conversation_goes_on_by_its_id_or_by_references_to_its_items()
         from_responses({"id": item_id("msg", name, 1)}, service=service)
     with pytest.raises(HttpError, match="the store is off"):
         from_responses(previous_response_id=name, service=service_with(store_bytes=0))
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_translated_request_keeps_no_decoded_copy_of_what_truncation_can_drop(store):
+    service, turns = service_with(store_bytes=10**6), [say(role, "a") for role in ("user", "assistant") * 100]
+    service.responses.put({"id": "first", "output": []}, from_responses(*turns, service=service).items)
+    body = msgspec.json.encode({"input": turns, "previous_response_id": "first", "store": store})
+    tracemalloc.start()
+    request = msgspec.json.decode(body, type=ResponsesRequest).translate(service)
+    request.messages = request.messages[-1:]
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < (4 if store else 1) * len(body)  # two halves as JSON; decoded, each takes about ten times its size

@@ -28,7 +28,7 @@ def server(tmp_path_factory):
     poison = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"][f"<0x{ord(POISON):X}>"]
     edit_tensors(folder / "model.safetensors", lambda all: all["model.embed_tokens.weight"][poison].fill_(math.nan))
     flags = f"""--served-model-name m --api-key {KEY} --responses-store-bytes 20k --enable-prompt-tokens-details
-        --no-disable-uvicorn-access-log --sse-keep-alive-interval 0.05"""
+        --no-disable-uvicorn-access-log --enable-log-requests --sse-keep-alive-interval 0.05"""
     with serve(folder, folder, *flags.split()) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -100,6 +100,28 @@ def test_a_background_response_is_polled_or_cancelled(client, server):
     assert client.responses.retrieve(dropped.id).status == "cancelled"
     with pytest.raises(openai.BadRequestError, match="only a `background`"):
         client.responses.cancel(respond(client, stream=False, max_output_tokens=1).id)
+
+
+def test_the_id_of_a_response_reaches_no_log(client, server):
+    response = respond(client, stream=False, max_output_tokens=1)
+    for path in (f"/v1/responses/{response.id}/input_items", f"/v1/items/{response.output[0].id}/last"):
+        assert server.request(path, X_Api_Key=KEY).status == 404
+    server.wait_for_log("/last")
+    assert f"'{response.id[:13]}' asks" in server.log.read_text()
+    assert response.id[13:] not in server.log.read_text()
+
+
+def test_conversations_that_wait_to_be_stored_count_against_the_queue(client, server):
+    turns = [{"role": "user", "content": "b" * 15_100}, {"role": "assistant", "content": "c"}, QUESTION]
+    asked = {"stream": False, "max_output_tokens": 1, "truncation": "auto"}
+    asked["previous_response_id"] = respond(client, input=turns, **asked).id
+    with asleep(server):
+        for _ in range(16 * 20_000 // 15_500):
+            respond(client, background=True, **asked)
+        with pytest.raises(openai.InternalServerError, match="bytes of conversations to store"):
+            respond(client, background=True, **asked)
+    assert wait_until(lambda: server.json("/load", X_Api_Key=KEY) == {"server_load": 0})
+    assert respond(client, stream=False, max_output_tokens=1).store
 
 
 @both_ways

@@ -27,6 +27,7 @@ from firstlight.server.errors import HttpError, JsonResponse, is_anthropic
 MAX_HEADER_BYTES = 64 * 2**10
 OPEN_PATHS = ("/health", "/ping", "/metrics")
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")  # others are counted together, which bounds the series
+_SECRET_ID = re.compile("[0-9a-f]{32,}", re.IGNORECASE)  # a stored response's, also where no route matches
 
 
 def load_middleware(options: ServerOptions) -> list[Middleware]:
@@ -123,7 +124,7 @@ class _Reception:
         if self._traffic.count is not None:
             self._traffic.count(handler or "none", method, status, seconds)
         if not self._options.disable_uvicorn_access_log:  # without the query or an id, either of which can be a secret
-            logger.info("%s %s %d in %.3f s", method, quote(handler or path), status, seconds)
+            logger.info("%s %s %d in %.3f s", method, quote(handler or _SECRET_ID.sub("{id}", path)), status, seconds)
 
 
 class _KeyCheck:

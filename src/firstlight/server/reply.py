@@ -41,6 +41,7 @@ class WholeReply(ABC):
     """An ASGI response, sent when all its jobs have ended."""
 
     id_prefix: ClassVar[str]
+    conversation_bytes = 0  # what it keeps for the store of responses, which its prompt may be a small part of
 
     def __init__(self, service: Service, request: QueuedRequest, generations: list[Generation]) -> None:
         self.service = service
@@ -68,7 +69,7 @@ class WholeReply(ABC):
     def admitted(self, scope: Scope) -> Iterator[Run]:
         """Holds the request's place in the queue, or refuses it."""
         options = self.service.options
-        with self.service.admit(self.generations):
+        with self.service.admit(self.generations, self.conversation_bytes):
             for prompt in (generation.prompt for generation in self.generations if options.enable_log_requests):
                 logger.info("%r asks %r", self.id, (prompt.text or prompt.token_ids)[: options.max_log_len])
             yield Run(self.service, self.generations, scope["arrived_at"])

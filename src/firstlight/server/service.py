@@ -27,6 +27,7 @@ from firstlight.server.status import Status
 from firstlight.server.tools import ToolPolicy
 
 MAX_EXPANDED_BYTES = 64 * 2**20  # a request's prompts and options, times `n`
+_QUEUED_STORES = 16  # the conversations that wait to be stored, as a multiple of the store's size
 _MOST_LISTED = 20  # adapters, in an error
 
 
@@ -50,6 +51,7 @@ class Service:
         self._num_sequences = 0
         self._num_tokens = 0
         self._media_bytes = 0
+        self._conversation_bytes = 0
 
     def check_model(self, name: str | None) -> Adapter | None:
         """Returns the adapter, if that is what `name` is."""
@@ -100,40 +102,44 @@ class Service:
             raise _too_many_choices(self.options.max_queued_media_bytes)
         return generations
 
-    def check_room(self, num_sequences: int = 1, num_tokens: int = 1, media_bytes: int = 0) -> None:
+    def check_room(
+        self, num_sequences: int = 1, num_tokens: int = 1, media_bytes: int = 0, conversation_bytes: int = 0
+    ) -> None:
         """An idle server takes any one request, so that a 503 always means that a retry can succeed."""
         self.status.check()
-        options = self.options
+        options, most_stored = self.options, _QUEUED_STORES * self.responses.max_bytes
         for what, held, more, limit in (
             ("sequences", self._num_sequences, num_sequences, options.max_num_queued_reqs),
             ("prompt tokens", self._num_tokens, num_tokens, options.max_num_queued_tokens),
             ("bytes of media", self._media_bytes, media_bytes, options.max_queued_media_bytes),
+            ("bytes of conversations to store", self._conversation_bytes, conversation_bytes, most_stored),
         ):
             if held and more and held + more > limit:
                 raise HttpError(
                     503, f"the server is full: it holds {held} {what}, and the limit is {limit}", headers=RETRY
                 )
 
-    def admit(self, generations: Sequence[Generation]) -> AbstractContextManager[None]:
+    def admit(self, generations: Sequence[Generation], conversation_bytes: int) -> AbstractContextManager[None]:
         sequences = sum(len(each.choices) for each in generations)
         tokens = sum(len(each.choices) * len(each.prompt.token_ids) for each in generations)
-        return self.hold(sequences, tokens, _media_bytes(generations))
+        return self.hold(sequences, tokens, _media_bytes(generations), conversation_bytes)
 
     @contextmanager
-    def hold(self, sequences: int, tokens: int, media_bytes: int) -> Iterator[None]:
+    def hold(self, sequences: int, tokens: int, media_bytes: int, conversation_bytes: int = 0) -> Iterator[None]:
         """Counts a request against the limits of the queue, or refuses it."""
-        self.check_room(sequences, tokens, media_bytes)
-        self._count(1, sequences, tokens, media_bytes)
+        self.check_room(sequences, tokens, media_bytes, conversation_bytes)
+        self._count(1, sequences, tokens, media_bytes, conversation_bytes)
         try:
             yield
         finally:
-            self._count(-1, -sequences, -tokens, -media_bytes)
+            self._count(-1, -sequences, -tokens, -media_bytes, -conversation_bytes)
 
-    def _count(self, requests: int, sequences: int, tokens: int, media_bytes: int) -> None:
+    def _count(self, requests: int, sequences: int, tokens: int, media_bytes: int, conversation_bytes: int) -> None:
         self.num_requests += requests
         self._num_sequences += sequences
         self._num_tokens += tokens
         self._media_bytes += media_bytes
+        self._conversation_bytes += conversation_bytes
 
 
 def _media_bytes(generations: Sequence[Generation]) -> int:

@@ -25,6 +25,7 @@ from firstlight.server.service import Service
 from firstlight.server.tokenization import count_tokens
 from firstlight.server.turn import Turn
 
+_LOGGED_DIGITS = 8
 _NAMES = {
     "messages": "input",
     "prompt": "input",
@@ -55,7 +56,7 @@ class ResponsesReply(PartsReply):
     def __init__(self, service: Service, request: ResponsesChat, abandoned: threading.Event | None = None) -> None:
         # An id that the client chose could be another's, so it only names the request in the log.
         secret = os.urandom(ID_BYTES).hex()
-        request.request_id = request.request_id or secret
+        request.request_id = request.request_id or secret[:_LOGGED_DIGITS]
         with respelling(request, _NAMES):
             request.truncate(service, abandoned)
             super().__init__(service, request, Turn(service, request, abandoned))
@@ -67,6 +68,7 @@ class ResponsesReply(PartsReply):
                 hint='set `reasoning.effort` and `tool_choice` to "none", or use /v1/chat/completions',
             )
         self.request = request
+        self.conversation_bytes = len(request.items or b"")
         self._response_id = ID_PREFIX + secret
         self._numbers = itertools.count()
         self._logprobs: list[Json] = []

@@ -4,7 +4,7 @@ import threading
 from bisect import bisect_left
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.request import Dialect, new_conversation
@@ -106,16 +106,16 @@ class ResponsesRequest(Dialect, kw_only=True):
             include_reasoning=self.include_reasoning,
             thinking_token_budget=self.thinking_token_budget,
             structured_outputs=self.structured_outputs,
-            source=self,
+            source=structs.replace(self, input=None),  # which would keep what truncation drops
             toolbox=toolbox,
-            items=earlier + items if is_stored else None,
+            items=service.responses.pack(earlier + items) if is_stored else None,
         )
 
 
 class ResponsesChat(ChatRequest, kw_only=True):
     source: ResponsesRequest
     toolbox: Toolbox
-    items: list[Json] | None  # the conversation, if it is to be stored
+    items: bytes | None  # the conversation, if it is to be stored
 
     def truncate(self, service: Service, abandoned: threading.Event | None) -> None:
         """Under `truncation: auto`, drops the oldest turns until a reply has room. Instructions and tools stay."""

@@ -53,9 +53,14 @@ class ResponseStore:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._lock = threading.Lock()
 
-    def put(self, response: Json, items: list[Json]) -> bool:
+    def pack(self, items: list[Json]) -> bytes | None:
+        """A conversation as it waits for its response. None if the store is too small for it."""
+        packed = msgspec.json.encode(items)
+        return packed if len(packed) <= self.max_bytes else None
+
+    def put(self, response: Json, items: bytes) -> bool:
         """False if the store is too small for it."""
-        entry = Stored(msgspec.json.encode(response), msgspec.json.encode(items))
+        entry = Stored(msgspec.json.encode(response), items)
         if entry.num_bytes > self.max_bytes:
             return False
         with self._lock:
