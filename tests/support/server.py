@@ -84,12 +84,12 @@ class Server:
 
 
 @contextmanager
-def launch(folder, model, *flags, env=None, wrapper=()):
+def launch(folder, model, *flags, env=None, wrapper=(), program=COMMAND, cwd=None):
     """Yields as soon as the port is open."""
     log = folder / "server.log"
     with log.open("w") as file:
-        command = [*wrapper, COMMAND, "serve", str(model), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=env)
+        command = [*wrapper, program, "serve", str(model), "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=env, cwd=cwd)
     server = Server(process, "", log)
     try:
         server.url = server.wait_for_log(r"listening on ([^\s\"]+)[\s\"]")[1]
