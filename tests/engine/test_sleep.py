@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,6 +16,7 @@ from firstlight.exceptions import EngineError, ResourceError, ValidationError
 from tests.engine.test_replicas import Bench
 from tests.engine.test_supervisor import Simulated, expected
 from tests.support.checkpoints import random_tokens
+from tests.support.engine import job
 from tests.support.ranks import rank_processes
 from tests.support.server import is_gone, serve, wait_until
 
@@ -69,6 +71,41 @@ class TestSimulated:
         job_ids, _ = bench.submit([1], [2])
         bench.engine.sleep.begin(1, "wait")
         assert bench.collect(job_ids) == [expected([1]), expected([2])]
+
+    @pytest.mark.parametrize(("mode", "outcome"), [("abort", ABORTED), ("wait", expected([1], 4))])
+    @pytest.mark.parametrize("gap", [1, 2], ids=["to the second replica", "to the first"])
+    def test_a_request_of_rounds_does_not_slip_through_between_two(self, bench, monkeypatch, mode, outcome, gap):
+        """As a beam search does, it submits each round when it hears of the last."""
+        ends, is_between, is_held_back = [], threading.Event(), threading.Event()
+        hold_back = client.EngineClient.hold_back
+
+        def hold_back_and_tell(self):
+            hold_back(self)
+            if self is bench.engine.clients[-1]:
+                is_held_back.set()
+
+        def submit(output):
+            def listen(update):
+                if update.error or len(output) == 3:
+                    return ends.append(update.error or output + update.token_ids)
+                if len(output) + 1 == gap:
+                    is_between.set()
+                    assert is_held_back.wait(60)
+                    for machine in bench.machines if mode == "abort" else ():
+                        machine.may_step.clear()
+                return submit(output + update.token_ids)
+
+            bench.engine.submit(
+                [[(job([1], bench.engine.new_id(), output=output, max_tokens=len(output) + 1), listen)]]
+            )
+
+        monkeypatch.setattr(client.EngineClient, "hold_back", hold_back_and_tell)
+        submit([])
+        assert is_between.wait(60)
+        bench.engine.sleep.begin(1, mode)
+        for machine in bench.machines:
+            machine.may_step.set()
+        assert ends == [outcome]
 
     def test_a_close_or_a_failed_waking_ends_the_jobs_that_wait(self, bench):
         bench.engine.sleep.begin()

@@ -1,4 +1,4 @@
-"""The front's side of the engine. It holds every job, so a dead engine can be replaced."""
+"""Supervises one replica's engine from the front: starts it, follows it, and replaces it when it dies."""
 
 import itertools
 import os
@@ -12,32 +12,18 @@ from dataclasses import dataclass, field
 
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.host import KERNELS_VARIABLE
-from firstlight.engine.adapters import SentAdapters
 from firstlight.engine.agreement import Overruled
 from firstlight.engine.death import Death
-from firstlight.engine.jobs import Bans, Held, Listener, new_canary
+from firstlight.engine.docket import Docket
+from firstlight.engine.jobs import Bans, Held, Listener
 from firstlight.engine.launcher import Launcher, LocalLauncher, cannot_start
-from firstlight.engine.messages import (
-    Abort,
-    Entered,
-    Notice,
-    Pause,
-    Pulse,
-    Ready,
-    Stats,
-    Stepped,
-    Submit,
-    Tested,
-    Working,
-)
+from firstlight.engine.messages import Abort, Entered, Notice, Pause, Pulse, Ready, Stats, Stepped, Tested, Working
 from firstlight.engine.ranks import Ranks
 from firstlight.engine.recovery import Recovery, give_up
 from firstlight.exceptions import EngineError, FirstlightError
 from firstlight.log import logger
 from firstlight.plan import Job, Update
 from firstlight.startup import Startup
-
-_DRAIN_POLL_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -64,20 +50,15 @@ class EngineClient:
         self.is_ready = False  # and not being replaced
         self.num_restarts = 0
         self.failure: FirstlightError | None = None  # once set, the client is finished
+        self.delivering = threading.Lock()  # held while listeners hear of a step. It is taken before `_lock`
         self._launcher = launcher or LocalLauncher()
         self._prefix = f"{name}: " if name else ""
-        self._owner = os.getpid()
         self._lock = threading.RLock()  # keeps the jobs in step with what the current engine was sent
-        self._held: dict[int, Held] = {}
-        self._unsent: dict[int, Held] = {}  # those of them that the current engine does not have
-        self._parked: dict[int, Held] | None = None  # during a sleep, the jobs that have come since it began
         self._is_paused = False
         self._may_live = threading.Event()  # cleared while a sleep keeps the engine's processes away
         self._may_live.set()
-        self._delivering = threading.Lock()  # taken before `_lock`, so that nothing follows a job's last update
-        self._adapters = SentAdapters()
         self._recovery = Recovery(self._prefix)
-        self._canary_id: int | None = None
+        self._docket = Docket(self._recovery, self._shared.bans, self._retire)
         self._deaths: deque[Death] = deque(maxlen=10)
         self._retired: Ranks | None = None  # an engine that we ended on purpose
         self._released: Ranks | None = None  # one that we ended for a sleep
@@ -124,7 +105,12 @@ class EngineClient:
 
     @property
     def num_held(self) -> int:
-        return len(self._held) + len(self._parked or ())
+        return self._docket.num_jobs
+
+    @property
+    def is_busy(self) -> bool:
+        """With jobs other than those that wait for a sleep to end."""
+        return bool(self._docket.held) and self.failure is None
 
     @property
     def skipped_rungs(self) -> list[str]:
@@ -139,49 +125,34 @@ class EngineClient:
 
     def adopt(self, jobs: Iterable[Held]) -> None:
         """They go on from their output so far."""
-        if os.getpid() != self._owner:
-            raise EngineError("the engine belongs to the process that started it, not to a fork of it")
-        held = {each.job.id: each for each in jobs}
         with self._lock:
             self._raise_failure()
-            if self._parked is not None:
-                self._parked |= held
-                return
-            self._held |= held
-            self._unsent |= held
+            self._docket.add(jobs)
             self._dispatch()
 
     def abort(self, job_ids: Iterable[int]) -> None:
         """The jobs' listeners hear no more."""
+        job_ids = list(job_ids)
         with self._lock:
-            parked = self._parked or {}
-            live = [job_id for job_id in job_ids if not parked.pop(job_id, None) and job_id in self._held]
-            if sent := [job_id for job_id in live if job_id not in self._unsent]:
+            if sent := list(filter(self._docket.is_sent, job_ids)):
                 self._ranks.send(Abort(sent))
-            for job_id in live:
-                self._drop(job_id)
+            for job_id in job_ids:
+                self._docket.drop(job_id)
             self._dispatch()
 
     def hold_back(self) -> None:
-        """Begins a sleep: new jobs wait for `resume`."""
+        """Begins a sleep: new requests wait for `resume`."""
         with self._lock:
             self._raise_failure()
-            self._parked = self._parked or {}
-
-    def drain(self) -> None:
-        """After `hold_back`: returns when the jobs from before it have ended."""
-        self.pause(is_paused=False)
-        while self._held and self.failure is None:
-            time.sleep(_DRAIN_POLL_S)
+            self._docket.park_newcomers()
 
     def fail_all(self, error: str) -> None:
-        """After `hold_back`: ends the jobs from before it."""
-        with self._delivering:
-            with self._lock:
-                ended = list(self._held.values())
-                self.abort(list(self._held))
-            for held in ended:
-                held.listener(Update(held.job.id, finish_reason="error", error=error))
+        """After `hold_back`: ends the jobs from before it. Under `delivering`, so that nothing follows that update."""
+        with self._lock:
+            ended = self._docket.held.copy()
+            self.abort(ended)
+        for held in ended.values():
+            held.fail(error)
 
     def pause(self, *, is_paused: bool = True) -> None:
         with self._lock:
@@ -203,15 +174,11 @@ class EngineClient:
         """Ends a sleep, and returns at once."""
         with self._lock:
             self._raise_failure()
-            parked, self._parked = self._parked or {}, None
-            self._held |= parked
-            self._unsent |= parked
+            self._docket.unpark()
             self._may_live.set()
             self.pause(is_paused=False)
 
     def close(self, reason: str = "the engine has been closed") -> None:
-        if os.getpid() != self._owner:
-            return
         self.failure = self.failure or EngineError(reason)
         with self._lock:
             self._may_live.set()
@@ -227,35 +194,14 @@ class EngineClient:
             raise copy(self.failure)
 
     def _dispatch(self) -> None:
-        """Sends the engine what it may have: everything, or only the job that is on probation."""
-        error_for = self._shared.bans.error_for
-        banned = [(job_id, error) for job_id, held in self._unsent.items() if (error := error_for(held.job))]
-        for job_id, error in banned:
-            self._fail(job_id, error)
-        if probation := self._recovery.probation:
-            first = self._unsent.pop(probation[0], None)
-            jobs = [first.resumed(self._recovery.tokens_owed(probation[0]))] if first else []
-        else:
-            jobs, self._unsent = [held.resumed() for held in self._unsent.values()], {}
-        if jobs:
-            unfinished = (held.job for held in self._held.values())
-            self._ranks.send(Submit.of(*self._adapters.shorten(jobs, unfinished)))
-        self._ranks.has_jobs = bool(self._held) and not self._is_paused
-
-    def _drop(self, job_id: int) -> Held | None:
-        self._unsent.pop(job_id, None)
-        if self._recovery.forget(job_id):
-            self._retire()
-        return self._held.pop(job_id, None)
+        if submit := self._docket.next_submit():
+            self._ranks.send(submit)
+        self._ranks.has_jobs = bool(self._docket.held) and not self._is_paused
 
     def _retire(self) -> Ranks:
         self._retired = self._ranks
         self._ranks.kill()
         return self._ranks
-
-    def _fail(self, job_id: int, error: str) -> None:
-        if held := self._drop(job_id):
-            held.listener(Update(job_id, finish_reason="error", error=error))
 
     def _supervise(self, config: EngineConfig) -> None:
         try:
@@ -292,8 +238,7 @@ class EngineClient:
                 self._released = self._retire()
             if self._is_paused:
                 self._ranks.send(Pause(True))
-            self._adapters = SentAdapters(config.adapters.num_kept if config.adapters else 0)
-            self._unsent = self._held.copy()
+            self._docket.meet_new_engine(config)
             self._dispatch()
 
     def _give_up(self, error: FirstlightError) -> None:
@@ -303,14 +248,12 @@ class EngineClient:
         self.close()
         self._ranks.close()
         with self._lock:
-            orphans = [held for job_id, held in self._held.items() if job_id != self._canary_id]
-            orphans += (self._parked or {}).values()
-            self._held, self._unsent, self._parked = {}, {}, None
+            orphans = self._docket.take_all()
         if heir is not None:
             heir(orphans)
         else:
             for held in orphans:
-                held.listener(Update(held.job.id, finish_reason="error", error=str(self.failure)))
+                held.fail(str(self.failure))
         self._settled.set()
 
     def _with_history(self, error: FirstlightError) -> FirstlightError:
@@ -327,7 +270,7 @@ class EngineClient:
             match message:
                 case Stepped(updates, stats):
                     self._note(stats)
-                    with self._delivering:
+                    with self.delivering:
                         self._deliver(updates)
                 case Working(job_ids, stats):
                     working_on = job_ids
@@ -362,41 +305,31 @@ class EngineClient:
 
     def _judge(self, death: Death, working_on: list[int], config: EngineConfig) -> None:
         self._deaths.append(death)
-        sent = [job_id for job_id in self._held if job_id not in self._unsent]
-        suspects = set(working_on or sent).intersection(sent)
-        if death.is_own and not death.may_be_kernels:  # grammars are compiled before their job is in any step
-            suspects |= {job_id for job_id in sent if self._held[job_id].may_be_compiling}
-        culprit = self._recovery.died(death, suspects, time.monotonic())
-        if culprit is not None:
-            if culprit == self._canary_id:
-                raise give_up("the engine dies on every request, even a plain one of our own", death)
-            held = self._held[culprit]
-            size = f"{len(held.job.prompt)} prompt and {len(held.output)} output tokens"
-            line = f"a request of {size} keeps killing the engine, and fails alone: {death.summary}"
-            logger.warning("%s%s", self._prefix, line)
-            error = f"this request kills the engine each time that it runs: {death.summary}"
-            self._shared.bans.add(held, error)
-            self._fail(culprit, error)
+        docket = self._docket
+        if (culprit := self._recovery.died(death, docket.suspects(death, working_on), time.monotonic())) is not None:
+            self._condemn(culprit, death)
         elif not self._recovery.has_told_of(death):
-            resuming = f" to resume {len(self._held)} sequences" if self._held else ""
+            resuming = f" to resume {len(docket.held)} sequences" if docket.held else ""
             logger.warning("%sthe engine died (%s); starting another%s", self._prefix, death.summary, resuming)
-        if working_on and death.cause != "outside" and self._canary_id not in self._held:
-            self._canary_id = self.new_id()
-            self._held[self._canary_id] = new_canary(self._canary_id, config)
+        if working_on and death.cause != "outside":
+            docket.add_canary(self.new_id(), config)
+
+    def _condemn(self, job_id: int, death: Death) -> None:
+        if job_id == self._docket.canary_id:
+            raise give_up("the engine dies on every request, even a plain one of our own", death)
+        held = self._docket.held[job_id]
+        size = f"{len(held.job.prompt)} prompt and {len(held.output)} output tokens"
+        line = f"a request of {size} keeps killing the engine, and fails alone: {death.summary}"
+        logger.warning("%s%s", self._prefix, line)
+        error = f"this request kills the engine each time that it runs: {death.summary}"
+        self._shared.bans.add(held, error)
+        self._docket.fail(job_id, error)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
             with self._lock:
-                held = self._held.get(update.job_id)
-                if held is None:  # aborted while its step ran
+                if (held := self._docket.held.get(update.job_id)) is None:  # aborted while its step ran
                     continue
-                held.take(update)
-                finished = update.finish_reason is not None
-                passed = self._recovery.made_tokens(update.job_id, len(update.token_ids), finished=finished)
-                if finished:
-                    self._drop(update.job_id)
-                elif passed:
-                    self._unsent[update.job_id] = held
-                if finished or passed:
+                if self._docket.record(held, update):
                     self._dispatch()
             held.listener(update)

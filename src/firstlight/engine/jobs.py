@@ -39,6 +39,9 @@ class Held:
         if update.finish_reason == "length" and len(self.output) < self.job.sampling.max_tokens:
             update.finish_reason = None
 
+    def fail(self, error: str) -> None:
+        self.listener(Update(self.job.id, finish_reason="error", error=error))
+
 
 def new_canary(job_id: int, config: EngineConfig) -> Held:
     """An ordinary request of our own. If it kills the engine too, the requests were never the problem."""

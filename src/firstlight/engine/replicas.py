@@ -92,7 +92,7 @@ class Replicas:
         with self._lock:
             self._has_started = not any(client.failure for client in self.clients)
         if not self._has_started:
-            raise copy(self.failure or next(client.failure for client in self.clients if client.failure))
+            raise copy(self._why_finished())
 
     def describe(self) -> str:
         rungs = " and ".join(dict.fromkeys(str(client.rung) for client in self.clients))
@@ -197,7 +197,7 @@ class Replicas:
         if failure is None:
             return self._hand_out(jobs)
         for held in jobs:
-            held.listener(Update(held.job.id, finish_reason="error", error=str(failure)))
+            held.fail(str(failure))
         return None
 
     def _on_update(self, listener: Listener, update: Update) -> None:

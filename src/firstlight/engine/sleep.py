@@ -5,7 +5,9 @@ Waking is then the start that follows any death, and jobs that were kept go on a
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from firstlight.engine.client import EngineClient
 from firstlight.exceptions import FirstlightError
@@ -13,6 +15,7 @@ from firstlight.log import logger
 from firstlight.readers import Integer, ListOf, Maybe, OneOf
 from firstlight.sampling_params import read_field
 
+_DRAIN_POLL_S = 0.02
 _MODES = OneOf("abort", "wait", "keep")
 _TAGS = Maybe(ListOf(OneOf("weights", "kv_cache", "scheduling")))
 
@@ -40,9 +43,9 @@ class Sleep:
             self._on_each(EngineClient.hold_back)
             try:
                 if mode == "wait":
-                    self._on_each(EngineClient.drain)
+                    self._drain()
                 elif mode == "abort":
-                    self._on_each(lambda client: client.fail_all("the engine was put to sleep during the request"))
+                    self._abort()
                 self._on_each(EngineClient.release if level else EngineClient.pause)
             except BaseException:  # Ctrl-C, in a long wait
                 self._on_each(EngineClient.resume)
@@ -62,6 +65,26 @@ class Sleep:
                 self._on_each(EngineClient.await_start)
                 logger.info("awake")
             return self.level is None
+
+    def _drain(self) -> None:
+        self._on_each(lambda client: client.pause(is_paused=False))
+        while True:
+            with self._between_updates():
+                if not any(client.is_busy for client in self._clients):
+                    return
+            time.sleep(_DRAIN_POLL_S)
+
+    def _abort(self) -> None:
+        with self._between_updates():
+            self._on_each(lambda client: client.fail_all("the engine was put to sleep during the request"))
+
+    @contextmanager
+    def _between_updates(self) -> Iterator[None]:
+        """On every replica at once. A beam search has no job while it hears of one round and submits the next."""
+        with ExitStack() as stack:
+            for client in self._clients:
+                stack.enter_context(client.delivering)
+            yield
 
     def _on_each(self, act: Callable[[EngineClient], None]) -> None:
         """A replica that has given up is left out. Raises if all have."""
