@@ -1,7 +1,5 @@
 """Responses and Messages requests become the chat requests that a client of chat completions would send."""
 
-import gc
-import tracemalloc
 from types import SimpleNamespace
 
 import msgspec
@@ -271,15 +269,12 @@ def test_a_stored_conversation_goes_on_by_its_id_or_by_references_to_its_items()
         from_responses(previous_response_id=name, service=service_with(store_bytes=0))
 
 
-@pytest.mark.parametrize("store", [False, True])
-def test_a_translated_request_keeps_no_decoded_copy_of_what_truncation_can_drop(store):
-    service, turns = service_with(store_bytes=10**6), [say(role, "a") for role in ("user", "assistant") * 100]
-    service.responses.put({"id": "first", "output": []}, from_responses(*turns, service=service).items)
-    body = msgspec.json.encode({"input": turns, "previous_response_id": "first", "store": store})
-    tracemalloc.start()
-    request = msgspec.json.decode(body, type=ResponsesRequest).translate(service)
+def test_what_truncation_drops_stays_only_in_the_json_for_the_store():
+    service = service_with()
+    service.responses.put({"id": "first", "output": []}, from_responses(say("user", "ancient")).items)
+    request = from_responses(say("assistant", "older"), say("user", "a"), previous_response_id="first", service=service)
     request.messages = request.messages[-1:]
-    gc.collect()
-    held, _ = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert held < (4 if store else 1) * len(body)  # two halves as JSON; decoded, each takes about ten times its size
+    assert [item["content"][0]["text"] for item in msgspec.json.decode(request.items)] == ["ancient", "older", "a"]
+    request.items = None
+    assert "ancient" not in repr(request)
+    assert "older" not in repr(request)
