@@ -22,7 +22,7 @@ def server(tiny_llama, tmp_path_factory):
     edit_tensors(folder / "model.safetensors", lambda all: all["model.embed_tokens.weight"][POISON].fill_(math.nan))
     flags = """--override-generation-config.max_new_tokens 6 --default-chat-template-kwargs {"mood":"calm"}
         --trust-remote-code --trust-request-chat-template --response-role bot --exclude-tools-when-tool-choice-none
-        --chat-template-content-format openai --disable-log-stats"""
+        --chat-template-content-format openai --disable-log-stats --disable-page"""
     with serve(folder, folder, *flags.split()) as running:
         yield running
 
@@ -68,3 +68,8 @@ def test_nan_logits_are_a_500_with_the_cause_and_the_next_request_is_served(serv
 def test_without_statistics_only_http_metrics_remain(server):
     text = server.request("/metrics").body
     assert ("vllm:" in text, "http_requests_total" in text) == (False, True)
+
+
+def test_the_page_can_be_switched_off(server):
+    assert [server.request(path).status for path in ("/", "/page/app.js", "/page/state")] == [404] * 3
+    assert "browser" not in server.log.read_text()

@@ -73,6 +73,17 @@ def test_the_key_guards_everything_but_probes_and_metrics(guarded):
     assert len(client.models.list().data) == 1
 
 
+def test_the_page_is_told_of_the_model_only_with_the_key(guarded):
+    assert 'src="/llm/page/app.js"' in guarded.request("/llm").body
+    assert guarded.json("/llm/page/state") == {"phase": "ready", "locked": True}
+    guarded.request("/v1/completions", SHORT, **KEY)
+    state = guarded.json("/llm/page/state", **KEY)
+    assert (state["model"]["task"], state["model"]["media"], state["model"]["needs_key"]) == ("chat", [], True)
+    assert f"with the {state['engine']['replicas'][0]['rung']} kernels" in guarded.log.read_text()
+    assert state["figures"]["output_tokens"] == guarded.metric("vllm:generation_tokens_total") > 0
+    assert "/page/state" not in guarded.log.read_text() + guarded.request("/metrics").body
+
+
 def test_the_log_is_json_with_no_secret_and_no_forged_line(guarded):
     reply = guarded.request(
         "/v1/completions?key=s3cret-one", SHORT | {"prompt": "a\nerror: forged"}, X_Request_Id="r1", **KEY

@@ -48,6 +48,7 @@ class HttpOptions(Options):
     ssl_ca_certs: str | None = option(None, _TEXT, "Authorities that sign clients' certificates.")
     ssl_cert_reqs: int = option(0, Integer(0, 2), "Client certificates: 0 not asked for, 1 optional, 2 required.")
     root_path: str | None = option(None, _TEXT, "Path prefix behind a proxy.")
+    disable_page: bool = option(False, Boolean(), "Serve no web page at `/`.")
     allowed_origins: list[str] = option([], JsonList(Text()), "CORS origins.")
     allowed_methods: list[str] = option(["*"], JsonList(Text()), "CORS methods.")
     allowed_headers: list[str] = option(["*"], JsonList(Text()), "CORS headers.")
@@ -62,6 +63,12 @@ class HttpOptions(Options):
         60, Number(0, above=True), "Seconds that a client may stall in sending a request or reading a reply."
     )
     shutdown_timeout: float = option(25, Number(0), "Seconds that running requests get after SIGTERM.")
+
+    @property
+    def path_prefix(self) -> str:
+        """`root_path` as "/name", or empty."""
+        prefix = (self.root_path or "").strip("/")
+        return prefix and f"/{prefix}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """The application. It answers from the first moment, and gets its routes when the model is ready."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -28,15 +28,22 @@ class App:
         self.asgi = Starlette(middleware=middleware.stack(options, self._traffic, custom), exception_handlers=errors)
         self.asgi.router.redirect_slashes = False  # a redirect is built from the Host header, the client's to choose
         self.asgi.router.default = self._not_yet
-        self.asgi.add_route("/health", self._health)
-        self.asgi.add_route("/ping", self._health, methods=["GET", "POST"])
+        self.add_probes([Route("/health", self._health), Route("/ping", self._health, methods=["GET", "POST"])])
+
+    def add_probes(self, routes: Collection[Route]) -> None:
+        """Routes that answer from the first moment and without a key, and are neither logged nor counted."""
+        self._add(routes)
+        self._traffic.probes.update(route.path for route in routes)
 
     def open(self, routes: Iterable[Route], count: Callable[[str, str, int, float], None]) -> None:
-        router = self.asgi.router
-        router.routes = [*router.routes, *routes]
-        self._traffic.routes = {route.path: route for route in router.routes if isinstance(route, Route)}
+        self._add(routes)
         self._traffic.count = count
-        router.default = router.not_found
+        self.asgi.router.default = self.asgi.router.not_found
+
+    def _add(self, routes: Iterable[Route]) -> None:
+        router = self.asgi.router
+        router.routes = [*routes, *router.routes]  # tried in order, so that the model's come first
+        self._traffic.routes = {route.path: route for route in router.routes if isinstance(route, Route)}
 
     async def _health(self, request: Request) -> Response:
         self._status.check(trusted=request.scope.get("trusted", True))

@@ -43,10 +43,13 @@ def announce(listener: socket.socket, options: ServerOptions) -> None:
         logger.info("listening on unix:%s", options.uds)
         return
     host, port = listener.getsockname()[:2]
-    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
+    address = ipaddress.ip_address(host)
+    if not options.api_key and not address.is_loopback:
         logger.warning("anyone who can reach this machine can use the model; pass `--api-key` or `--host 127.0.0.1`")
     scheme = "https" if options.ssl_certfile else "http"
-    logger.info("listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    page = f"{scheme}://localhost:{port}" if address.is_unspecified else "it"  # browsers refuse 0.0.0.0
+    logger.info("listening on %s%s", url, "" if options.disable_page else f" (open {page} in a browser)")
 
 
 def _remove_if_stale(path: str) -> None:

@@ -25,7 +25,6 @@ from firstlight.log import logger, quote
 from firstlight.server.errors import HttpError, JsonResponse, is_anthropic
 
 MAX_HEADER_BYTES = 64 * 2**10
-OPEN_PATHS = ("/health", "/ping", "/metrics")
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")  # others are counted together, which bounds the series
 _SECRET_ID = re.compile("[0-9a-f]{32,}", re.IGNORECASE)  # a stored response's, also where no route matches
 
@@ -49,9 +48,10 @@ def load_middleware(options: ServerOptions) -> list[Middleware]:
 
 @dataclass
 class Traffic:
-    """The routes, and who counts their requests. Both come when the model is ready."""
+    """The routes, and who counts their requests once the model is ready."""
 
     routes: Mapping[str, Route] = field(default_factory=dict)  # by their paths
+    probes: set[str] = field(default_factory=lambda: {"/metrics"})  # paths that need no key, and are not counted
     count: Callable[[str, str, int, float], None] | None = None  # takes handler, method, status and seconds
 
     def handler(self, path: str) -> str | None:
@@ -74,7 +74,7 @@ def stack(options: ServerOptions, traffic: Traffic, custom: list[Middleware]) ->
         Middleware(_Reception, options, traffic),
         *custom,
         *([cors] if options.allowed_origins else []),
-        *([Middleware(_KeyCheck, options.api_key)] if options.api_key else []),
+        *([Middleware(_KeyCheck, options.api_key, traffic)] if options.api_key else []),
     ]
 
 
@@ -85,16 +85,13 @@ class _Reception:
         self._app = app
         self._options = options
         self._traffic = traffic
-        prefix = (options.root_path or "").strip("/")
-        self._root_path = f"/{prefix}" if prefix else ""
+        self._prefix = options.path_prefix
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         options, arrived_at, status = self._options, time.monotonic(), 500
         path = scope["path"]
-        if (
-            path.startswith(f"{self._root_path}/") and path not in self._traffic.routes
-        ):  # a proxy may leave its prefix on
-            path = path.removeprefix(self._root_path)
+        if f"{path}/".startswith(f"{self._prefix}/") and path not in self._traffic.routes:  # a proxy may leave it on
+            path = path.removeprefix(self._prefix) or "/"
         scope.update(path=path, arrived_at=arrived_at)
 
         async def send_noted(message: Message) -> None:
@@ -117,7 +114,7 @@ class _Reception:
             self._count(scope["method"], path, status, time.monotonic() - arrived_at)
 
     def _count(self, method: str, path: str, status: int, seconds: float) -> None:
-        if path in (*OPEN_PATHS, "/version", "/load"):
+        if path in self._traffic.probes or path in ("/version", "/load"):
             return
         method = method if method in _METHODS else "other"
         handler = self._traffic.handler(path)
@@ -128,13 +125,14 @@ class _Reception:
 
 
 class _KeyCheck:
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: list[str], traffic: Traffic) -> None:
         self._app = app
+        self._probes = traffic.probes
         self._digests = [hashlib.sha256(key.strip().encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, scope["trusted"] = self._app, self._has_key(scope)
-        if scope["path"] not in OPEN_PATHS and scope["method"] != "OPTIONS" and not scope["trusted"]:
+        if scope["path"] not in self._probes and scope["method"] != "OPTIONS" and not scope["trusted"]:
             app = _unauthorized(scope["path"])
         await app(scope, receive, send)
 

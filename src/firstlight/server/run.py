@@ -21,6 +21,7 @@ from firstlight.log import handler, logger
 from firstlight.server.app import App
 from firstlight.server.connections import Connections
 from firstlight.server.middleware import MAX_HEADER_BYTES, load_middleware
+from firstlight.server.page.routes import Page
 from firstlight.server.status import Status
 
 if TYPE_CHECKING:
@@ -77,6 +78,9 @@ class _Server(uvicorn.Server):
 def run_server(model: EngineOptions, options: ServerOptions, engine: Replicas, listener: socket.socket) -> None:
     tls, status = load_tls(options), Status(engine)
     app = App(options, status, load_middleware(options))
+    page = Page((options.served_model_name or [model.model])[0], status, engine.startup)
+    if not options.disable_page:
+        app.add_probes(page.routes(options.path_prefix))
     config = uvicorn.Config(
         app.asgi,
         loop="uvloop",
@@ -102,7 +106,7 @@ def run_server(model: EngineOptions, options: ServerOptions, engine: Replicas, l
         try:
             from firstlight.server.loading import load  # slow to import
 
-            server.service = load(model, options, engine, status, app)
+            server.service = page.service = load(model, options, engine, status, app)
             server.service.frontend.announce()
         except Exception as error:
             status.start_failure = as_fatal(error)
