@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import suppress
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +19,9 @@ from firstlight.thinking import ThinkingTracker
 Bits = NDArray[np.uint8]  # one for each token, the lowest first
 # For each byte of those, the most that its eight logits may be.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
+# llguidance holds the GIL while it builds its tokenizer, which stops every stream: for 2 s with 248,320 tokens on a
+# Zen 5. That time and its 190 MiB are little beside a checkpoint of this size, which therefore pays them at the start.
+_LARGE_CHECKPOINT_BYTES = 8 * 2**30
 
 
 def _allow(allowed: Bits, token_id: int) -> None:
@@ -100,19 +104,18 @@ class ConstraintCompiler:
     """Slow, so it is called off the engine's step. Requests that share a grammar compile it once."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config = config
         self._matcher = functools.lru_cache(maxsize=16)(self._compile)
+        self._load_tokenizer = functools.cache(functools.partial(load_grammar_tokenizer, config))
+        if config.weights.stored_bytes >= _LARGE_CHECKPOINT_BYTES and config.spec.pooling is None:
+            with suppress(ValidationError):  # the request that needs it will be told
+                self._load_tokenizer()
 
     def build(self, job: Job) -> Constraint:
         grammar = job.sampling.grammar
-        constraint = Constraint(job, self._tokenizer, self._matcher(grammar).deep_copy() if grammar else None)
+        constraint = Constraint(job, self._load_tokenizer(), self._matcher(grammar).deep_copy() if grammar else None)
         if constraint.error is not None:
             raise ValidationError(constraint.error)
         return constraint
 
-    @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        return load_grammar_tokenizer(self._config)
-
     def _compile(self, grammar: str) -> LLMatcher:
-        return new_matcher(self._tokenizer, grammar)
+        return new_matcher(self._load_tokenizer(), grammar)
