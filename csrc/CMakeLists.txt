@@ -12,13 +12,21 @@ include(CheckCXXCompilerFlag)
 add_library(kernels MODULE
   api.cpp
   select.cpp
-  thread_pool.cpp
-  rungs/portable.cpp)
+  thread_pool.cpp)
 
 function(add_rung name)
   target_sources(kernels PRIVATE rungs/${name}.cpp)
   set_source_files_properties(rungs/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # GCC's first scheduling pass hoists a tile's loads, which pushes its sums out to the stack.
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_rung(neon ${neon})
+  add_rung(neondot ${neon} -march=armv8.2-a+dotprod)
+else()
+  add_rung(portable)
+endif()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)

@@ -7,17 +7,22 @@
 
 #include "context.h"
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace firstlight {
 
 void run_portable(Context&, const Call&, int64_t);
+void run_neon(Context&, const Call&, int64_t);
 void run_avx2(Context&, const Call&, int64_t);
 void run_avx512(Context&, const Call&, int64_t);
 void bfloat_dot_avx512(const PackedProduct&);
-extern const IntegerKernels integers_avxvnni, integers_avx512vnni;
+extern const IntegerKernels integers_avxvnni, integers_avx512vnni, integers_neondot;
 
 namespace {
 
@@ -45,6 +50,20 @@ bool has_avx512bf16() { return has_avx512vnni() && __builtin_cpu_supports("avx51
 #endif
 #endif
 
+#ifdef __aarch64__
+bool has_neondot() {
+#if defined(__APPLE__)
+  int32_t present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+#endif
+
 constexpr struct {
   const char* name;
   bool (*runs_here)();
@@ -61,7 +80,12 @@ constexpr struct {
 #endif
     {"avx2", has_avx2, run_avx2},
 #endif
+#ifdef __aarch64__
+    {"neondot", has_neondot, run_neon, &integers_neondot},
+    {"neon", [] { return true; }, run_neon},
+#else
     {"portable", [] { return true; }, run_portable},
+#endif
 };
 
 }  // namespace

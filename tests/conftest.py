@@ -1,8 +1,5 @@
 import functools
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from firstlight import LLM
 from firstlight.kernels.cpu.library import Library, load_library
 from firstlight.kernels.cpu.native import NativeKernels
+from tests.kernels.rungs import HERE, SAME_BITS_AS, STAND_IN_OPTION, STAND_INS, build_library
 from tests.support.checkpoints import SMOL_135M, write_checkpoint
 from tests.support.server import serve
 from tests.support.whisper import write_whisper
@@ -21,11 +19,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = ["gpu"]  # `make test-gpu` runs those
-
-ROOT = Path(__file__).parent.parent
-_HERE = [rung for rung in load_library().rungs if load_library().runs_here(rung)]
-# The rungs that this CPU lacks run over a software stand-in for their few intrinsics.
-_STAND_INS = [rung for rung in load_library().rungs if rung not in _HERE and "avx2" in _HERE]
 
 
 def pytest_configure():
@@ -41,10 +34,9 @@ def pytest_collection_modifyitems(config, items):
     repeats = []
     for item in items:
         rung = getattr(item, "callspec", None) and item.callspec.params.get("open_rung")
-        if rung not in (None, _HERE[0]) and item.path.parent.name != "kernels":
+        if rung not in (None, HERE[0]) and item.path.parent.name != "kernels":
             item.add_marker(pytest.mark.full)
-        # But for its integer products, such a rung is the very code of the one below it.
-        if rung and rung != _HERE[0] and rung.endswith("vnni") and item.path.name != "test_integer.py":
+        if rung in SAME_BITS_AS and rung != HERE[0] and item.path.name != "test_integer.py":
             repeats.append(item)
     config.hook.pytest_deselected(items=repeats)
     items[:] = [item for item in items if item not in repeats]
@@ -59,21 +51,16 @@ def _keep_reports_out_of_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stand_in_library(tmp_path_factory):
-    build = tmp_path_factory.mktemp("stand_in")
-    cmake = Path(sys.executable).with_name("cmake")
-    header = f"-DFIRSTLIGHT_AVX512_STAND_IN={ROOT}/tests/kernels/avx512_stand_in.h"
-    subprocess.run([cmake, "-S", ROOT / "csrc", "-B", build, "-DCMAKE_BUILD_TYPE=Release", header], check=True)
-    subprocess.run([cmake, "--build", build, "--parallel", "2"], check=True)
-    return Library(str(build / "libfirstlight_kernels.so"))
+    return Library(str(build_library(tmp_path_factory.mktemp("stand_in"), STAND_IN_OPTION)))
 
 
 @pytest.fixture(
     scope="session",
-    params=[*_HERE, *(pytest.param(rung, marks=pytest.mark.full, id=f"{rung}-stand-in") for rung in _STAND_INS)],
+    params=[*HERE, *(pytest.param(rung, marks=pytest.mark.full, id=f"{rung}-stand-in") for rung in STAND_INS)],
 )
 def open_rung(request):
     """For each C++ rung, a function from a thread count to its kernels."""
-    library = load_library() if request.param in _HERE else request.getfixturevalue("stand_in_library")
+    library = load_library() if request.param in HERE else request.getfixturevalue("stand_in_library")
     return functools.cache(functools.partial(NativeKernels, library, request.param))
 
 

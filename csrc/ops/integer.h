@@ -11,11 +11,12 @@
 //   add_bytes(sum, codes, inputs)    four of an unsigned and a signed byte into each word, whole or as two halves
 //   start(first, second)             a word of add_bytes that holds these halves
 //   multiplier(n), finish(sum, it)   n times the total of each word
+//   kSplitsShorts                    see integer_passes.h
 #pragma once
 
 #include <new>
 
-#include "ops/integer_layout.h"
+#include "ops/integer_passes.h"
 
 namespace firstlight {
 namespace {
@@ -33,6 +34,7 @@ constexpr float kMaxShort = 32767, kMaxByte = 127;
 template <class Codes>
 struct RoundedInputs {
   static constexpr bool kIsWide = Codes::kBits == 8;
+  static constexpr bool kIsSplit = kIsWide && Dots::kSplitsShorts;  // a stretch's high bytes, then its low ones
   using Input = std::conditional_t<kIsWide, int16_t, int8_t>;
 
   RoundedInputs(const Matrix& m, int64_t rows)
@@ -77,6 +79,7 @@ void round_row(const Matrix& m, const float* x, int64_t row, int64_t rows, float
       factor = per_peak * kMaxByte / multiple;
     }
     Words sums{};
+    uint32_t lows = 0;
     for (int64_t k = 0; k < in.depth; k += Codes::kRun, x += Codes::kRun) {
       uint32_t words[Codes::kRun];
       typename Inputs::Input inputs[Codes::kRun];
@@ -87,11 +90,17 @@ void round_row(const Matrix& m, const float* x, int64_t row, int64_t rows, float
       }
 #pragma GCC unroll 1  // unrolled, it is not vectorised
       for (int i = 0; i < Codes::kRun; ++i) inputs[i] = words[i];
-      std::memcpy(to + sizeof(Stretch) + k * sizeof(*inputs), inputs, sizeof inputs);
+      if constexpr (Inputs::kIsSplit) {
+        lows += split_shorts<Codes>(inputs, to + sizeof(Stretch) + k, to + sizeof(Stretch) + in.depth + k);
+      } else {
+        std::memcpy(to + sizeof(Stretch) + k * sizeof(*inputs), inputs, sizeof inputs);
+      }
     }
     const auto four = fold_to_four<uint32_t>(sums, add);
     const uint32_t first = four[0] + four[1], second = four[2] + four[3], minus = -Codes::kMiddle;
-    const int32_t start = Inputs::kIsWide ? minus * (first + second) : Dots::start(minus * first, minus * second);
+    const int32_t start = Inputs::kIsSplit  ? minus * lows
+                          : Inputs::kIsWide ? minus * (first + second)
+                                            : Dots::start(minus * first, minus * second);
     new (to) Stretch{start, Dots::multiplier(multiple), static_cast<int32_t>(first + second) * multiple};
   }
 }
@@ -111,11 +120,10 @@ template <class Codes, int kRows, int kPanels>
 __attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& tile, const uint8_t* group,
                                                      float* totals) {
   constexpr int kColumns = kPanels * kVectorsPerPanel;
-  constexpr bool kIsWide = Codes::kBits == 8;
-  constexpr int64_t kRunInputBytes = Codes::kRun * (kIsWide ? 2 : 1);
+  constexpr bool kIsWide = RoundedInputs<Codes>::kIsWide, kIsSplit = RoundedInputs<Codes>::kIsSplit;
   const IntegerGroups<Codes>& groups = tile.groups;
   const int64_t panel_bytes = tile.panel_bytes;
-  const int64_t pitch = kIsWide ? tile.row_pitch : sizeof(Stretch) + kRunInputBytes;
+  const int64_t pitch = kIsWide ? tile.row_pitch : sizeof(Stretch) + Codes::kRun;
   const auto word = [&](const uint8_t* x, int r, int64_t at) { return Ints{} + read_as<int32_t>(x + r * pitch + at); };
   const auto total = [&](int r, int c) { return totals + r * kTotalsPitch + c * kLanes; };
   const auto header = [&](int c) { return group + c / kVectorsPerPanel * panel_bytes; };
@@ -127,31 +135,44 @@ __attribute__((noinline)) void multiply_integer_tile(const IntegerTile<Codes>& t
     const uint8_t *run = group + groups.runs_at, *const end = group + groups.bytes;
     for (; run < end; stretch += tile.stretch_pitch) {
       Ints sums[kRows][kColumns];
+      const uint8_t* x = stretch + sizeof(Stretch);
+      const auto go_over = [&](auto pass) __attribute__((always_inline)) {
+        using Pass = decltype(pass);
+        do {
+#pragma GCC unroll 64
+          for (int i = 0; i < Pass::kRunBytes / 4 * kPanels; ++i) {
+            const int part = i / kPanels, p = i % kPanels;
+            Ints codes[kVectorsPerPanel];
+#pragma GCC unroll 4
+            for (int v = 0; v < kVectorsPerPanel; ++v) {
+              codes[v] = Pass::codes(run + p * panel_bytes + v * sizeof(Words), part);
+            }
+#pragma GCC unroll 32
+            for (int j = 0; j < kRows * kVectorsPerPanel; ++j) {
+              const int r = j / kVectorsPerPanel, v = j % kVectorsPerPanel;
+              Ints &sum = sums[r][p * kVectorsPerPanel + v], inputs = word(x, r, 4 * part);
+              sum = Pass::add(sum, codes[v], inputs);
+            }
+            if (Pass::kIsFirst && part * kStepBytes <= Codes::kRunBytes) {
+              __builtin_prefetch(ahead + p * panel_bytes + part * kStepBytes);
+            }
+            if (kRows > 2) asm volatile("" : "+r"(run));  // reload the codes: in registers, they would push out sums
+          }
+          run += Codes::kRunBytes, x += Pass::kRunBytes, ahead += Pass::kIsFirst ? tile.ahead_per_run : 0;
+        } while (kIsWide && run < end);
+      };
+      if constexpr (kIsSplit) {
+#pragma GCC unroll 32
+        for (int i = 0; i < kRows * kColumns; ++i) sums[i / kColumns][i % kColumns] = Ints{};
+        go_over(HighBytes<Codes, Dots>{});
+        run = group + groups.runs_at;
+      }
 #pragma GCC unroll 32
       for (int i = 0; i < kRows * kColumns; ++i) {
-        sums[i / kColumns][i % kColumns] = word(stretch, i / kColumns, offsetof(Stretch, start));
+        Ints &sum = sums[i / kColumns][i % kColumns], start = word(stretch, i / kColumns, offsetof(Stretch, start));
+        sum = kIsSplit ? Ints((Words(sum) << 8) + Words(start)) : start;
       }
-      const uint8_t* x = stretch + sizeof(Stretch);
-      do {
-#pragma GCC unroll 64
-        for (int i = 0; i < kRunInputBytes / 4 * kPanels; ++i) {
-          const int part = i / kPanels, p = i % kPanels;
-          Ints codes[kVectorsPerPanel];
-#pragma GCC unroll 4
-          for (int v = 0; v < kVectorsPerPanel; ++v) {
-            codes[v] = Codes::vector(run + p * panel_bytes + v * sizeof(Words), part);
-          }
-#pragma GCC unroll 32
-          for (int j = 0; j < kRows * kVectorsPerPanel; ++j) {
-            const int r = j / kVectorsPerPanel, v = j % kVectorsPerPanel;
-            Ints &sum = sums[r][p * kVectorsPerPanel + v], inputs = word(x, r, 4 * part);
-            sum = kIsWide ? Dots::add_shorts(sum, codes[v], inputs) : Dots::add_bytes(sum, codes[v], inputs);
-          }
-          if (part * kStepBytes <= Codes::kRunBytes) __builtin_prefetch(ahead + p * panel_bytes + part * kStepBytes);
-          if (kRows > 2) asm volatile("" : "+r"(run));  // reload the codes: kept in registers, they would push out sums
-        }
-        run += Codes::kRunBytes, x += kRunInputBytes, ahead += tile.ahead_per_run;
-      } while (kIsWide && run < end);
+      go_over(std::conditional_t<kIsSplit, LowBytes<Codes, Dots>, WholeInputs<Codes, Dots>>{});
 
       Floats scales[kColumns];
       with_type(groups.dtype, [&](auto type) __attribute__((always_inline)) {

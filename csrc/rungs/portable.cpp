@@ -1,14 +1,10 @@
-// The compiler maps 128-bit vectors onto SSE2 or NEON.
+// For any CPU that has no rung of its own. The compiler maps 128-bit vectors onto what there is, such as SSE2.
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
 
 constexpr int kLanes = 4;
-#ifdef __aarch64__
-constexpr int kRegisters = 32;
-#else
 constexpr int kRegisters = 16;
-#endif
 
 #include "rungs/dots.h"
 
@@ -69,10 +65,8 @@ struct Dots : HalvedSums {
   }
   // Keeps the compiler from reordering the additions into a tree that fits no registers.
   static FL_INLINE Ints settled(Ints sum) {
-#if defined(__SSE2__)
+#ifdef __SSE2__
     asm volatile("" : "+x"(sum));
-#elif defined(__aarch64__)
-    asm volatile("" : "+w"(sum));
 #endif
     return sum;
   }

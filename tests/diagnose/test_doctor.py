@@ -17,6 +17,7 @@ from firstlight.cli.main import main
 from firstlight.config.host import Memory
 from firstlight.config.parallel import Gpu, Seat
 from firstlight.engine.survey import RungResult
+from tests.kernels.rungs import HERE
 from tests.support.checkpoints import copy_of, edit_json
 
 ADDRESS = ["--host", "127.0.0.1", "--port", "0"]
@@ -85,7 +86,7 @@ def test_a_hub_model_is_checked_on_real_rungs_without_torch_or_weights(hub, tmp_
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert "ok    model          LlamaForCausalLM is supported\n" in done.stdout
     assert "KiB to download" in done.stdout
-    assert "portable, torch\n" in done.stdout
+    assert f"{HERE[-1]}, torch\n" in done.stdout
     assert "\n\nfirstlight can serve org/tiny here" in done.stdout
     assert "config.json" in hub.fetched
     assert "model.safetensors" not in hub.fetched

@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from firstlight.kernels.cpu.library import load_library
+from firstlight.kernels.cpu.native import NativeKernels
 from firstlight.kernels.interface import Quantized
 from firstlight.kernels.rounding import round_inputs
 from tests.kernels.common import ROUNDING, TWIN, RandomWeights, replayed
+from tests.kernels.rungs import HERE, SAME_BITS_AS
 
 
 def integers(kind, group_size, scale_dtype=torch.float16, **shift):
@@ -62,6 +65,14 @@ def test_the_most_extreme_codes_and_inputs_overflow_nothing(kernels, layout, sig
     matrix, x = kernels.new_matrix(2, 256, layout), torch.full((1, 256), float(sign))
     kernels.write_codes(matrix, 0, codes, scales, zeros)
     assert_close(kernels.linear(x, matrix), x @ layout.dequantize(codes, scales, zeros).T, atol=0.01, rtol=1e-6)
+
+
+@each_layout
+@pytest.mark.parametrize("rung", [rung for rung in HERE if rung in SAME_BITS_AS])
+def test_faster_integer_instructions_change_no_bit(rung, layout):
+    weights, x = RandomWeights(50, 300, layout), torch.randn(13, 300)
+    faster, plain = (NativeKernels(load_library(), name, 1) for name in (rung, SAME_BITS_AS[rung]))
+    assert torch.equal(faster.linear(x, weights.on(faster)), plain.linear(x, weights.on(plain)))
 
 
 @each_layout

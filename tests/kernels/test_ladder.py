@@ -60,7 +60,7 @@ def test_the_variable_forces_a_rung(select, monkeypatch, rung):
 
 def test_an_unknown_rung_is_refused_with_the_choices(select, monkeypatch):
     monkeypatch.setenv(KERNELS_VARIABLE, "mmx")
-    with pytest.raises(OptionError, match=r"(?s)'mmx'.*portable, torch"):
+    with pytest.raises(OptionError, match=f"(?s)'mmx'.*{', '.join(RUNGS)}"):
         select()
 
 

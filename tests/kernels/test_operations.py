@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.kernels.common import DTYPES, ROUNDING, TWIN, new_matrix
+from tests.kernels.rungs import ROUNDS_INPUTS_TO_BFLOAT16
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -15,7 +16,7 @@ from tests.kernels.common import DTYPES, ROUNDING, TWIN, new_matrix
 def test_linear_matches_its_twin(kernels, dtype, gated, outputs, inputs):
     weights = torch.randn(outputs * (1 + gated), inputs) / math.sqrt(inputs)
     ours, twin = (new_matrix(each, weights, dtype, gated) for each in (kernels, TWIN))
-    rounds_inputs = kernels.name == "avx512bf16" and dtype == torch.bfloat16
+    rounds_inputs = kernels.name in ROUNDS_INPUTS_TO_BFLOAT16 and dtype == torch.bfloat16
     for rows in (1, 2, 3, 4, 5, 6, 7, 13, 97, 205):
         x, bias = torch.randn(rows, inputs), torch.randn(len(weights)) if rows % 2 else None
         expected = TWIN.linear(x.bfloat16().float() if rounds_inputs else x, twin, bias)

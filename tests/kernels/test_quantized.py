@@ -8,6 +8,7 @@ from firstlight.kernels.cpu.library import load_library
 from firstlight.kernels.cpu.native import NativeKernels
 from firstlight.kernels.interface import Quantized
 from tests.kernels.common import ROUNDING, TWIN, RandomWeights, replayed
+from tests.kernels.rungs import HAS_TWO_DECODERS, HERE
 
 LAYOUTS = [
     Quantized("fp8", 128, scale_dtype=torch.bfloat16),
@@ -19,9 +20,7 @@ LAYOUTS = [
     Quantized("int4", 256, zero_points=True, scale_dtype=torch.float16),
 ]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: f"{layout.kind}-{layout.group_size}")
-needs_avx2 = pytest.mark.skipif(
-    "avx2" not in load_library().rungs or not load_library().runs_here("avx2"), reason="only avx2 has two decoders"
-)
+each_with_two_decoders = pytest.mark.parametrize("rung", [rung for rung in HERE if rung in HAS_TWO_DECODERS])
 
 
 def check_products(kernels, layout):
@@ -44,17 +43,17 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_batch(kernels, layout):
     check_products(kernels, layout)
 
 
-@needs_avx2
+@each_with_two_decoders
 @each_layout
-def test_the_decoders_that_this_cpu_does_not_prefer_are_right_too(layout):
+def test_the_decoders_that_this_cpu_does_not_prefer_are_right_too(rung, layout):
     library = load_library()
-    check_products(NativeKernels(library, "avx2", 2, not library.c.fl_subnormals_are_fast()), layout)
+    check_products(NativeKernels(library, rung, 2, not library.c.fl_subnormals_are_fast()), layout)
 
 
-@needs_avx2
+@each_with_two_decoders
 @each_layout
-def test_a_thread_that_flushes_subnormals_gets_the_same_bits(layout):
-    kernels = NativeKernels(load_library(), "avx2", 1, fast_subnormals=True)
+def test_a_thread_that_flushes_subnormals_gets_the_same_bits(rung, layout):
+    kernels = NativeKernels(load_library(), rung, 1, fast_subnormals=True)
     matrix, x = RandomWeights(40, 300, layout).on(kernels), torch.randn(7, 300)
     expected = kernels.linear(x, matrix)
     torch.set_flush_denormal(True)

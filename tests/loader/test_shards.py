@@ -14,6 +14,7 @@ from firstlight.kernels.cuda.operators.matrices import tensors as tensors_of
 from firstlight.loader import files
 from firstlight.parallel.group import Group
 from firstlight.worker.building import build_model
+from tests.kernels.rungs import HERE
 from tests.support.published import make
 from tests.support.shards import native, split_config
 
@@ -95,7 +96,7 @@ def test_the_memory_plan_counts_what_each_rank_holds(mixture, format, split):
     counted = CountedBytes(config.spec, config.weights, "bfloat16", "model.embed_tokens.weight")
     estimated = EstimatedBytes(config.spec, random, "bfloat16", random=True)
     for rank in (0, config.place.split.num_ranks - 1):
-        kernels, share = Counting(load_library(), "portable", 1), config.for_rank(rank).share
+        kernels, share = Counting(load_library(), HERE[0], 1), config.for_rank(rank).share
         build(config, rank, kernels)
         # This tiny model's router is padded from 4 rows to 16, which is up to 4% of a rank.
         assert [counted.of(share, False), estimated.of(share, False)] == [pytest.approx(kernels.held, rel=0.05)] * 2

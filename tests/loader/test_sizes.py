@@ -9,6 +9,7 @@ from firstlight.exceptions import ModelError
 from firstlight.kernels.cpu.library import load_library
 from firstlight.kernels.cpu.native import NativeKernels
 from firstlight.loader import files
+from tests.kernels.rungs import HERE
 from tests.support.checkpoints import edit_tensors
 from tests.support.engine import engine_config, new_core
 from tests.support.published import VARIANTS, make
@@ -46,7 +47,7 @@ def test_the_memory_plan_counts_what_the_kernels_hold(format, options, tmp_path)
 
     sizes = {"hidden_size": 256, "moe_intermediate_size": 128, "num_hidden_layers": 1}
     folder = make("qwen3-moe", format, **sizes).write(tmp_path)
-    kernels, options = Counting(load_library(), "portable", 1), {"dtype": "bfloat16", **options}
+    kernels, options = Counting(load_library(), HERE[0], 1), {"dtype": "bfloat16", **options}
     new_core(folder, kernels, **options)
     assert engine_config(folder, **options).memory.weight_bytes == pytest.approx(kernels.held, rel=0.02)
     assert engine_config(folder, load_format="dummy", **options).memory.weight_bytes < 1.02 * kernels.held
