@@ -25,6 +25,11 @@ PROMPTS = [{"prompt_token_ids": ids} for ids in ([5, 6, 7], [8, POISON, 9], [10,
 full = pytest.mark.full
 
 
+def start(model, **options):
+    """In float32, since answers are compared between rungs, and one rounds the inputs of bfloat16 matrices."""
+    return LLM(model, dtype="float32", **options)
+
+
 @pytest.fixture
 def inject(tmp_path, monkeypatch):
     def arrange(*arguments):
@@ -36,7 +41,7 @@ def inject(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
-    with LLM(tiny_llama, stall_timeout=3) as llm:
+    with start(tiny_llama, stall_timeout=3) as llm:
         yield llm
 
 
@@ -104,7 +109,7 @@ def test_an_engine_that_runs_out_of_memory_is_replaced_on_the_same_rung(llm, cap
 )
 def test_a_rung_that_fails_its_self_test_is_struck_out_in_one_line(tiny_llama, answers, inject, caplog, how, told):
     inject(faults.in_self_test, {RUNGS[0]: how})
-    with LLM(tiny_llama, stall_timeout=3 if "hang" in how else 30) as llm:
+    with start(tiny_llama, stall_timeout=3 if "hang" in how else 30) as llm:
         assert (tokens(llm.generate(PROMPTS, GREEDY)), client_of(llm).rung) == (answers, RUNGS[1])
     (line,) = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert line.startswith(f"the {RUNGS[0]} kernels failed their self-test and are struck out: {told}")
@@ -127,7 +132,7 @@ def test_strict_kernels_refuse_instead(tiny_llama, inject, fault, told):
 
 def test_without_the_compiled_library_pytorch_answers_and_the_cost_is_told(tiny_llama, answers, inject, caplog):
     inject(faults.without_library)
-    with LLM(tiny_llama) as llm:
+    with start(tiny_llama) as llm:
         assert tokens(llm.generate(PROMPTS, GREEDY)) == answers
     assert caplog.text.count("were not built, so plain PyTorch runs") == 1
     assert "slower" in caplog.text
@@ -136,7 +141,7 @@ def test_without_the_compiled_library_pytorch_answers_and_the_cost_is_told(tiny_
 @pytest.mark.parametrize("how", ["segfault", pytest.param("hang", marks=full), pytest.param("raise", marks=full)])
 def test_a_rung_that_fails_on_the_first_real_request_is_struck_out(tiny_llama, answers, inject, caplog, how):
     inject(faults.in_kernel, how, RUNGS[0])
-    with LLM(tiny_llama, stall_timeout=3 if how == "hang" else 30) as llm:
+    with start(tiny_llama, stall_timeout=3 if how == "hang" else 30) as llm:
         assert (tokens(llm.generate(PROMPTS, GREEDY)), client_of(llm).rung) == (answers, RUNGS[1])
     assert f"the {RUNGS[0]} kernels failed on a request that the next rung can run" in caplog.text
 
@@ -145,7 +150,7 @@ def test_a_rung_that_fails_on_the_first_real_request_is_struck_out(tiny_llama, a
 @pytest.mark.full
 def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_llama, answers, inject, how):
     inject(faults.in_step, how, POISON)
-    with LLM(tiny_llama, stall_timeout=3 if how == "hang" else 30) as llm:
+    with start(tiny_llama, stall_timeout=3 if how == "hang" else 30) as llm:
         first, error, last = tokens(llm.generate(PROMPTS, GREEDY, raise_errors=False))
         assert ([first, last], client_of(llm).rung) == (answers[::2], RUNGS[0])
     assert isinstance(error, EngineError)
@@ -155,7 +160,7 @@ def test_a_request_that_keeps_killing_the_engine_fails_alone(tiny_llama, answers
 @pytest.mark.full
 def test_a_very_slow_step_is_left_alone(tiny_llama, answers, inject):
     inject(faults.slow_kernels, 0.15)  # a step is over 25 calls
-    with LLM(tiny_llama, stall_timeout=3, enforce_eager=True) as llm:
+    with start(tiny_llama, stall_timeout=3, enforce_eager=True) as llm:
         assert tokens(llm.generate(PROMPTS[0], SamplingParams(temperature=0, max_tokens=1))) == [answers[0][:1]]
         assert client_of(llm).num_restarts == 0
 
