@@ -159,7 +159,7 @@ def test_a_chat_by_keyboard_folds_its_reasoning_and_keeps_markup_as_text(page):
     page.get_by_role("button", name="Settings").click()
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Most tokens").fill("5")
+    page.get_by_label("Max tokens").fill("5")
     reply, request = send(page, "c")
     body = request.post_data_json
     assert [each["content"] for each in body["messages"]] == ["Be brief.", f"{MARKUP}\nb", ANSWER, "c"]

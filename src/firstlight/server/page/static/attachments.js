@@ -44,6 +44,7 @@ export class Attachments {
 
   set(items) {
     this.#items = items;
+    release(byId("attachments"));
     const rows = items.map((item) => {
       const remove = html("button", { type: "button", class: "icon", "aria-label": `Remove ${item.file.name}` });
       remove.append(icon("cross"));
@@ -85,4 +86,9 @@ export function preview({ file, kind }) {
   const src = URL.createObjectURL(file);
   if (kind === "image") return html("img", { src, alt: file.name });
   return html(kind, { src, controls: true, "aria-label": file.name });
+}
+
+/** Frees the files of the previews in a node that is about to be emptied. */
+export function release(node) {
+  for (const medium of node.querySelectorAll("[src]")) URL.revokeObjectURL(medium.src);
 }

@@ -9,6 +9,7 @@ const [PITCH, HEIGHT] = [10, 100]; // in the drawing's own units
 const NONE = "–";
 
 const rate = (value) => `${number(value)} tok/s`;
+const perToken = (seconds) => `${duration(seconds)} / token`;
 const known = (value, format) => (value === null ? NONE : format(value));
 const ratio = (part, whole) => (whole ? part / whole : null);
 
@@ -24,7 +25,7 @@ const CACHE = {
   title: "Cache",
   bars: "held",
   format: percent,
-  words: (now) => [`${percent(now.held)} held`, `${known(now.hits, percent)} of prompts reused`],
+  words: (now) => [`${percent(now.held)} held`, `prefix hits ${known(now.hits, percent)}`],
 };
 const GENERATING = [
   {
@@ -37,7 +38,7 @@ const GENERATING = [
     title: "Latency",
     bars: "gap",
     format: duration,
-    words: (now) => [`${known(now.gap, duration)} / token`, `first token ${known(now.first, duration)}`],
+    words: (now) => [known(now.gap, perToken), `first token ${known(now.first, duration)}`],
   },
   QUEUE,
   CACHE,

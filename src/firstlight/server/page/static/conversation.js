@@ -1,7 +1,7 @@
 // The turns so far, and the one request in progress.
 
 import { post } from "./api.js";
-import { preview } from "./attachments.js";
+import { preview, release } from "./attachments.js";
 import { Composer } from "./composer.js";
 import { byId, html, setText, withCode } from "./dom.js";
 import { Reply } from "./reply.js";
@@ -131,7 +131,7 @@ export class Conversation {
   #clear() {
     this.#running?.abort();
     this.#turns = [];
-    for (const medium of thread.querySelectorAll("[src]")) URL.revokeObjectURL(medium.src);
+    release(thread);
     thread.replaceChildren();
     this.#showState();
     this.#composer.focus();

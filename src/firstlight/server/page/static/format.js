@@ -5,7 +5,7 @@ const SHORT = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 
 export const number = (value) => (value >= 10 ? WHOLE : SHORT).format(value);
 export const count = (value, noun) => `${WHOLE.format(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : `${number(100 * share)}%`);
+export const percent = (share) => `${number(100 * share)}%`;
 
 export function duration(seconds) {
   if (seconds < 0.9995) return `${number(1000 * seconds)} ms`;

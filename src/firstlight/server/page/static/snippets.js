@@ -35,15 +35,15 @@ export class Snippet {
 
 const forShell = (text) => (/^[\w./:=@-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
-/** JSON with a line for each message. Of strings, numbers, lists and objects, that is Python too. */
+/** JSON. Of strings, numbers, lists and objects, that is Python too. */
 function literal(value, indent, step) {
   if (typeof value !== "object") return JSON.stringify(value);
   const isList = Array.isArray(value);
+  if (isList && value.length <= 1) return `[${value.map((item) => literal(item, indent, step))}]`;
   const items = Object.entries(value).map(
     ([name, item]) => (isList ? "" : `${JSON.stringify(name)}: `) + literal(item, indent + step, step),
   );
   const [open, close] = isList ? "[]" : "{}";
-  if (!items.length || "role" in value) return open + items.join(", ") + close;
   return `${open}\n${items.map((item) => indent + step + item).join(",\n")}\n${indent}${close}`;
 }
 
@@ -55,7 +55,7 @@ function curl({ path, body, file }, needsKey) {
     const fields = Object.entries(body).map(([name, value]) => `--form-string ${forShell(`${name}=${value}`)}`);
     lines.push(`-F file=@${file.name}`, ...fields);
   } else {
-    lines.push("-H 'Content-Type: application/json'", `-d ${forShell(literal(body, "  ", "  "))}`);
+    lines.push("-H 'Content-Type: application/json'", `-d ${forShell(literal(body, "", "  "))}`);
   }
   return lines.join(" \\\n  ");
 }
