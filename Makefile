@@ -25,7 +25,7 @@ test test-full lint dist: export FIRSTLIGHT_REQUIRE_KERNELS = 1
 test: lint
 	$(PYTEST)
 
-test-full: lint .venv/full .venv/old-tools .venv/espeak
+test-full: lint .venv/full .venv/old-tools .venv/chromium .venv/espeak-ng
 	$(PYTEST) -m "full or not full"
 
 # With that machine's own Python, torch and Triton. It installs nothing there, and uses no network.
@@ -83,6 +83,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --no-deps --upgrade --target $@.part triton==3.6.0 nvidia-cuda-nvcc-cu12==12.8.93
 	mv $@.part $@
 
-.venv/espeak: | $(BIN)/python
-	command -v espeak-ng || { as=$$([ $$(id -u) = 0 ] || echo sudo); $$as apt-get update && $$as apt-get install -y espeak-ng; }
+.venv/chromium .venv/espeak-ng: | $(BIN)/python
+	command -v $(@F) || { as=$$([ $$(id -u) = 0 ] || echo sudo); $$as apt-get update && $$as apt-get install -y $(@F); }
 	touch $@

@@ -11,7 +11,7 @@ QUIET = """--disable-background-networking --disable-component-update --disable-
 def browser():
     from playwright.sync_api import expect, sync_playwright
 
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    chromium = shutil.which("chromium")
     assert chromium, "`make test-full` installs Chromium"
     expect.set_options(timeout=60_000)  # it only ends a test that hangs
     with sync_playwright() as playwright:
