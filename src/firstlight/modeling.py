@@ -5,6 +5,5 @@ from firstlight.layers.linear import Linear
 from firstlight.layers.mlp import GatedMLP
 from firstlight.layers.norm import RMSNorm
 from firstlight.models.decoder import Decoder
-from firstlight.models.llama import Llama
 
-__all__ = ["Decoder", "GatedMLP", "Linear", "Llama", "RMSNorm", "SelfAttention"]
+__all__ = ["Decoder", "GatedMLP", "Linear", "RMSNorm", "SelfAttention"]

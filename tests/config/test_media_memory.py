@@ -81,7 +81,7 @@ def test_an_encoders_weights_are_counted_on_every_shard_of_the_first_stage_alone
     seeing, text = (engine_config(smolvlm, language_model_only=each, **split) for each in (False, True))
 
     def sizes(config):
-        counted = CountedBytes(config.spec, config.weights, "float32", "model.embed_tokens.weight")
+        counted = CountedBytes(config.spec, config.weights, "float32")
         estimated = EstimatedBytes(config.spec, config.weights, "float32", random=False)
         return [each.of(config.for_rank(rank).share, False) for each in (counted, estimated) for rank in range(4)]
 

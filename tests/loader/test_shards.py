@@ -93,7 +93,7 @@ def test_the_memory_plan_counts_what_each_rank_holds(mixture, format, split):
 
     config = split_config(mixture(format), *split, dtype="bfloat16")
     random = split_config(mixture(format), *split, dtype="bfloat16", load_format="dummy").weights
-    counted = CountedBytes(config.spec, config.weights, "bfloat16", "model.embed_tokens.weight")
+    counted = CountedBytes(config.spec, config.weights, "bfloat16")
     estimated = EstimatedBytes(config.spec, random, "bfloat16", random=True)
     for rank in (0, config.place.split.num_ranks - 1):
         kernels, share = Counting(load_library(), HERE[0], 1), config.for_rank(rank).share
@@ -120,7 +120,7 @@ def test_the_memory_plan_counts_the_padding_of_a_gpus_rungs(mixture, format, sha
     build(config, 0, kernels)
     storages = (tensor.untyped_storage() for matrix in matrices for tensor in tensors_of(matrix).values())
     held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-    counted = CountedBytes(config.spec, config.weights, "bfloat16", "model.embed_tokens.weight")
+    counted = CountedBytes(config.spec, config.weights, "bfloat16")
     assert counted.of(config.share, True) == pytest.approx(held, rel=0.03)
     assert counted.of(config.share, False) < 0.97 * held or shards == 1
 

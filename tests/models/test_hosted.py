@@ -105,7 +105,7 @@ def test_a_built_in_family_can_be_forced_through_it_with_overrides(tiny_llama, d
     changed = write_checkpoint(tmp_path, "Llama", rms_norm_eps=0.5)
     options = {"model_impl": "transformers", "hf_overrides": {"rms_norm_eps": 0.5}}
     assert worst_error(tiny_llama, lambda _, ids: oracle_logits(changed, ids), **options) < 1e-3
-    assert engine_config(tiny_llama, **options).spec.model_class == hosted.MODEL_CLASS
+    assert engine_config(tiny_llama, **options).spec.is_hosted
 
 
 @pytest.mark.parametrize(

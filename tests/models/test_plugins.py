@@ -59,7 +59,7 @@ def test_the_example_installs_and_serves_its_model_beside_broken_plugins(tmp_pat
     assert {"SmolLM3ForCausalLM", "Halfway"} & set(ModelRegistry.get_supported_archs()) == {"SmolLM3ForCausalLM"}
 
 
-def test_the_example_keeps_count_of_its_layers_when_it_is_split(tmp_path, monkeypatch):
+def test_the_example_can_be_split(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     importlib.import_module("firstlight_smollm3").register()
     folder = write_checkpoint(tmp_path, "SmolLM3", no_rope_layer_interval=2, pad_token_id=0)
@@ -86,9 +86,9 @@ def register(model_cls):
 
 
 def test_a_script_registers_a_class_with_its_own_config_keys_and_tensor_names(renamed, tiny_llama):
-    from firstlight.modeling import Llama
+    from firstlight.modeling import Decoder
 
-    register(Llama)
+    register(Decoder)
     asked = job([5, 6], max_tokens=4, logprobs=2)
     assert run(new_core(renamed), asked) == run(new_core(tiny_llama), asked)
 

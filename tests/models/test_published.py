@@ -97,7 +97,7 @@ def test_shapes_that_nobody_has_published_match_too(tmp_path, shape):
     assert worst_error(published, published.write(tmp_path)) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "qwen3.5-moe-text", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5", "qwen3.5-moe", "qwen3.5-moe-text", "deepseek-v3", "glm-4.5"])
 def test_a_fine_tune_saved_by_transformers_matches_too(written, tmp_path, name):
     published, _ = written(name)
     published.oracle().save_pretrained(tmp_path)  # respells the config, and may rename and unstack tensors

@@ -26,6 +26,7 @@ FAMILIES = {
     "qwen3.5-moe": HYBRID,
     "deepseek-v3": {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2},
     "deepseek-v3-no-q-lora": {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2},
+    "glm-4.5": GQA,
     "ling": {"num_hidden_layers": 3},
 }
 MIXTURES = ["qwen3-moe", "qwen3.5-moe", "deepseek-v3", "ling"]

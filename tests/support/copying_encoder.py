@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from firstlight.config.spec import EncoderSpec
 from firstlight.frontend.media.processor import new_medium
 from firstlight.kernels.transfers import upload
-from firstlight.models.llama import Llama
+from firstlight.models.decoder import Decoder
 from firstlight.models.qwen3_5 import Qwen3_5
 from tests.support.engine import job
 
@@ -27,7 +27,7 @@ class Copying:
         return upload(rows.copy(), self.backend.kernels.device)
 
 
-class CopyingLlama(Copying, Llama):
+class CopyingDecoder(Copying, Decoder):
     pass
 
 
@@ -36,7 +36,7 @@ class CopyingQwen3_5(Copying, Qwen3_5):
         super().__init__(backend, structs.replace(spec, encoder=None))  # which would be a tower
 
 
-class AttendingLlama(CopyingLlama):
+class AttendingDecoder(CopyingDecoder):
     """Adds the first row of a sequence's encoding to each of its embeddings."""
 
     def forward(self, x, step):
@@ -49,7 +49,7 @@ class AttendingLlama(CopyingLlama):
 
 
 def with_encoder(config, *, is_attended_to=False, cache_bytes=2**20):
-    name = "AttendingLlama" if is_attended_to else f"Copying{config.spec.model_class.partition(':')[2]}"
+    name = "AttendingDecoder" if is_attended_to else f"Copying{config.spec.model_class.partition(':')[2]}"
     encoder = EncoderSpec(("image",), "", ("visual.",), 0, 0, 0, 16, None, {}, is_attended_to)
     spec = structs.replace(config.spec, encoder=encoder, model_class=f"{__name__}:{name}")
     memory = structs.replace(config.memory, encoding_bytes=cache_bytes, idle_encoding_bytes=cache_bytes)

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from firstlight.modeling import Llama, SelfAttention
+from firstlight.modeling import Decoder, SelfAttention
 
 
 class UnrotatedAttention(SelfAttention):
@@ -12,11 +12,8 @@ class UnrotatedAttention(SelfAttention):
         return super().forward(x, None, cache)
 
 
-class SmolLM3(Llama):
-    def __init__(self, backend: Any, spec: Any) -> None:
-        self.rotates = iter(spec.settings["no_rope_layers"])  # despite its name, 1 for a layer with rope
-        super().__init__(backend, spec)
-
-    def new_mixer(self, spec: Any) -> tuple[str, nn.Module]:
-        attention = SelfAttention if next(self.rotates) else UnrotatedAttention
-        return "self_attn", attention(self.backend, self.spec, spec)
+class SmolLM3(Decoder):
+    def new_mixer(self, index: int) -> tuple[str, nn.Module]:
+        if self.spec.settings["no_rope_layers"][index]:  # despite its name, 1 for a layer with rope
+            return super().new_mixer(index)
+        return "self_attn", UnrotatedAttention(self.backend, self.spec, self.spec.layers[index].mixer)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.options import EngineOptions
 from firstlight.config.pooling import Pooling
 from firstlight.config.spec import ModelSpec
@@ -42,7 +41,7 @@ def for_whole_texts(options: EngineOptions, context: int) -> EngineOptions:
 def _check_may_exceed(spec: ModelSpec, asked: int) -> None:
     limit = spec.max_positions
     given, hint = f"`--max-model-len` is {asked}", f"pass `--max-model-len {limit}`"
-    if spec.model_class == HOSTED_CLASS:
+    if spec.is_hosted:
         raise OptionError(
             f"{given}, and through transformers this model is limited to {limit} tokens",
             note="that is its own limit or, with `longrope`, its original length",

@@ -12,7 +12,6 @@ from firstlight.config.context import for_whole_texts, settle_context
 from firstlight.config.cpu_seats import cpu_seats
 from firstlight.config.engine_config import EngineConfig, Speculation, Vocabulary
 from firstlight.config.families import find_family
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.families.pooled import pooled_family
 from firstlight.config.gguf.model import GgufModel
 from firstlight.config.kv_dtype import settle_kv_dtype
@@ -26,7 +25,7 @@ from firstlight.config.quantization import Quantization, read_quantization, sett
 from firstlight.config.seat_memory import Occupant, occupants_of
 from firstlight.config.sharding import Share
 from firstlight.config.source import OnDownload, Source
-from firstlight.config.spec import EncoderSpec, ModelSpec
+from firstlight.config.spec import HOSTED_CLASS, EncoderSpec, ModelSpec
 from firstlight.config.speculation import SpeculationSettings, bytes_of_draft, check_draft, naming_the_draft
 from firstlight.config.split_checks import cannot_split, check_split, warn_of_detours
 from firstlight.config.text_files import read_json
@@ -106,7 +105,7 @@ class Model:
         memory_plan, occupants = plan(spec, self._expected_bytes(weights, dtype))  # so that a misfit costs no download
         if options.load_format != "dummy":
             spec, weights = self._find_weights(quantization, on_download)
-            memory_plan, occupants = plan(spec, CountedBytes(spec, weights, dtype, self.family.embedding))
+            memory_plan, occupants = plan(spec, CountedBytes(spec, weights, dtype))
         warn_of_detours(spec, shares[0])
         warn_of_shortfalls(memory_plan, options, context, occupants)
         return EngineConfig(
@@ -120,7 +119,7 @@ class Model:
             max_num_seqs=_most_sequences(memory_plan.max_num_seqs, options),
             max_num_batched_tokens=options.max_num_batched_tokens,
             enable_prefix_caching=options.enable_prefix_caching,
-            enforce_eager=options.enforce_eager or spec.model_class == HOSTED_CLASS,
+            enforce_eager=options.enforce_eager or spec.is_hosted,
             async_scheduling=options.async_scheduling,
             logprobs_mode=options.logprobs_mode,
             strict_kernels=options.strict_kernels,
@@ -137,7 +136,7 @@ class Model:
         if self._gguf is None:
             return EstimatedBytes(self.spec, unread, dtype, random=self._options.load_format == "dummy")
         described = self._gguf.describe_weights(unread.quantization, self.rename)  # its header is at hand already
-        return CountedBytes(self.spec, described, dtype, self.family.embedding)
+        return CountedBytes(self.spec, described, dtype)
 
     def _find_weights(
         self, quantization: Quantization | None, on_download: OnDownload | None
@@ -147,7 +146,7 @@ class Model:
         weights = find(quantization, self.rename, on_download)
         assert weights.tensors is not None
         check_has_encoder(self.spec.encoder, weights.tensors)
-        is_tied = self.spec.tied_embeddings and settle_tie(weights.tensors, self.family.embedding)
+        is_tied = self.spec.tied_embeddings and settle_tie(weights.tensors, self.spec.embedding_name)
         return structs.replace(self.spec, tied_embeddings=is_tied), weights
 
     def _settle_products(self, *, on_gpu: bool) -> Quantization | None:
@@ -206,7 +205,7 @@ def _most_sequences(planned: int, options: EngineOptions) -> int:
 
 
 def _check_takes_adapters(spec: ModelSpec, options: EngineOptions) -> None:
-    if spec.model_class == HOSTED_CLASS:
+    if spec.is_hosted:
         raise cannot_adapt(spec, "it is served by transformers' modules")
     if spec.encoder and spec.encoder.is_attended_to:
         raise cannot_adapt(spec, "its decoder attends to an encoder")

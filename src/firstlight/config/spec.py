@@ -11,6 +11,8 @@ from msgspec import Struct
 from firstlight.config.rope import RopeSpec
 from firstlight.inputs import MediaKind
 
+HOSTED_CLASS = "firstlight.models.hosted.model:Hosted"
+
 
 def _padded(width: int) -> int:
     return -(-width // 16) * 16  # to whole vectors
@@ -303,6 +305,20 @@ class PoolingSpec(Struct, frozen=True):
     num_labels: int = 0
 
 
+class Names(Struct, frozen=True):
+    """How a checkpoint spells its modules.
+
+    Adapters, quantization and the memory plan know modules by these words, so a family renames any others to them.
+    """
+
+    embedding: str = "model.embed_tokens"  # it ends in that, or in `word_embeddings`
+    attention: Literal["self_attn", "attention"] = "self_attn"
+    recurrent: Literal["linear_attn", "attention"] = "linear_attn"
+    latent_output: Literal["o_proj", "dense"] = "o_proj"
+    shared_expert: Literal["shared_experts", "shared_expert"] = "shared_experts"
+    router_bias: str = "e_score_correction_bias"
+
+
 class ModelSpec(Struct, frozen=True):
     vocab_size: int
     hidden_size: int
@@ -310,14 +326,26 @@ class ModelSpec(Struct, frozen=True):
     max_positions: int
     rms_norm_eps: float
     tied_embeddings: bool
+    names: Names = Names()
+    norm_offset: float = 0.0  # added to the stored weights of the stream's norms and of attention's head norms
     num_draft_layers: int = 0  # in the checkpoint after the last real one, and not loaded
     settings: dict[str, Any] = {}  # for a model class that needs more than shapes
     is_bidirectional: bool = False  # each token sees its whole text, which so takes one step and leaves no cache
     pooling: PoolingSpec | None = None
-    # Filled in from the family's entry in the table.
+    # Filled in from the `Family`.
     encoder: EncoderSpec | None = None  # None also where only text is asked for
     architecture: str = ""
     model_class: str = ""
+
+    @property
+    def is_hosted(self) -> bool:
+        """Whether transformers' modules run it. Its layers then tell only of attention."""
+        return self.model_class == HOSTED_CLASS
+
+    @property
+    def embedding_name(self) -> str:
+        """With tied embeddings, `lm_head.weight` may stand in for this tensor."""
+        return f"{self.names.embedding}.weight"
 
     @property
     def ropes(self) -> set[RopeSpec]:

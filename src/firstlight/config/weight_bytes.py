@@ -77,9 +77,9 @@ class EstimatedBytes:
 class CountedBytes:
     """From the checkpoint's headers. A shard has as much of a part's bytes as it has of its weights."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, dtype: str, embedding: str) -> None:
+    def __init__(self, spec: ModelSpec, weights: Weights, dtype: str) -> None:
         assert weights.tensors is not None
-        self._spec, self._embedding = spec, embedding
+        self._spec = spec
         # By layer and part, or by name outside the layers. Most of a mixture's tensors are alike.
         self._tensors: Counter[tuple[int | None, str, _Held]] = Counter()
         for name, stored in weights.tensors.items():
@@ -102,7 +102,7 @@ class CountedBytes:
     def _share_outside_layers(self, name: str, share: Share) -> float:
         if self._spec.encoder and name.startswith(self._spec.encoder.prefixes):
             return share.place.is_first_stage
-        holds = {self._embedding: share.holds_embedding(self._spec), HEAD: share.place.is_last_stage}
+        holds = {self._spec.embedding_name: share.holds_embedding(self._spec), HEAD: share.place.is_last_stage}
         tokens = share.channels(self._spec.vocab_size)
         return holds[name] * tokens.size / tokens.total if name in holds else 1
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from firstlight import progress
 from firstlight.config.adapters import AdapterLimits
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.spec import (
     AttentionSpec,
     DeltaNetSpec,
@@ -134,7 +133,7 @@ class _Trial:
             if isinstance(mlp, MoeSpec):
                 yield from self._routing(mlp)
                 yield from self._experts(mlp.width, mlp.shared_width > 0, mlp.shared_gate)
-        if self._config.spec.model_class == HOSTED_CLASS:  # whose spec does not say if it has experts
+        if self._config.spec.is_hosted:  # whose spec does not say if it has experts
             yield from self._experts(_OUTPUTS, has_shared=False, has_gate=False)
         yield from self._sampling()
         yield from self._tall_product()

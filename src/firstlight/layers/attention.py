@@ -10,9 +10,7 @@ from firstlight.layers.norm import RMSNorm
 class SelfAttention(nn.Module):
     """Grouped-query attention over the paged cache, with rotary positions, and optionally head norms and a gate."""
 
-    def __init__(
-        self, backend: Backend, model: ModelSpec, spec: AttentionSpec, norm_class: type[RMSNorm] = RMSNorm
-    ) -> None:
+    def __init__(self, backend: Backend, model: ModelSpec, spec: AttentionSpec) -> None:
         super().__init__()
         self.kernels = backend.kernels
         self.spec = spec
@@ -22,8 +20,8 @@ class SelfAttention(nn.Module):
         self.o_proj = SummedLinear(backend, heads, model.hidden_size, bias=spec.output_bias)
         self.norms = None
         if spec.qk_norm:
-            self.q_norm = norm_class(backend, spec.head_dim, model.rms_norm_eps)
-            self.k_norm = norm_class(backend, spec.head_dim, model.rms_norm_eps)
+            self.q_norm = RMSNorm(backend, spec.head_dim, model.rms_norm_eps, model.norm_offset)
+            self.k_norm = RMSNorm(backend, spec.head_dim, model.rms_norm_eps, model.norm_offset)
             self.norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, model.rms_norm_eps)
 
     def forward(self, x: Tensor, rotation: Tensor | None, cache: KvCache) -> Tensor:

@@ -16,9 +16,7 @@ class LatentAttention(nn.Module):
     Every shard computes and caches the whole latent, and has its own heads.
     """
 
-    def __init__(
-        self, backend: Backend, model: ModelSpec, spec: LatentAttentionSpec, output_name: str = "o_proj"
-    ) -> None:
+    def __init__(self, backend: Backend, model: ModelSpec, spec: LatentAttentionSpec) -> None:
         super().__init__()
         self.kernels = backend.kernels
         self.spec = backend.share.of_latent_attention(spec)
@@ -31,7 +29,8 @@ class LatentAttention(nn.Module):
             self.q_b_proj = Linear(backend, spec.q_rank, queries)
         self.kv_a_layernorm = RMSNorm(backend, spec.kv_rank, model.rms_norm_eps)
         self.kv_b_proj = _Expansion(backend, spec)
-        self.o_proj = SummedLinear(backend, heads.times(spec.value_dim), model.hidden_size, name=output_name)
+        values = heads.times(spec.value_dim)
+        self.o_proj = SummedLinear(backend, values, model.hidden_size, name=model.names.latent_output)
 
     def forward(self, x: Tensor, rotation: Tensor, cache: KvCache) -> Tensor:
         q, kv = self.in_proj(x).split(self.in_proj.widths, dim=1)

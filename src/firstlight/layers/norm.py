@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,12 +9,13 @@ from firstlight.layers.base import Backend, Layer, Portion, Weight, tensor_weigh
 
 
 class RMSNorm(Layer):
-    offset: ClassVar[float] = 0.0  # added to the checkpoint's weight as it is loaded
+    """`offset` is added to the checkpoint's weight as it is loaded."""
 
-    def __init__(self, backend: Backend, width: int | Cut, eps: float) -> None:
+    def __init__(self, backend: Backend, width: int | Cut, eps: float, offset: float = 0.0) -> None:
         super().__init__()
         self.kernels = backend.kernels
         self._portion = Portion.of(width)
+        self._offset = offset
         self.weight = torch.ones(self._portion.num_rows, device=self.kernels.device)
         self.eps = eps
 
@@ -29,13 +29,7 @@ class RMSNorm(Layer):
         return self.kernels.rms_norm(x, residual, self.weight, self.eps), x if residual is None else residual
 
     def weights(self, path: str) -> Iterator[Weight]:
-        yield tensor_weight(f"{path}.weight", self.weight, self._portion, plus=self.offset)
-
-
-class ZeroCenteredRMSNorm(RMSNorm):
-    """Multiplies by 1 + w."""
-
-    offset = 1.0
+        yield tensor_weight(f"{path}.weight", self.weight, self._portion, plus=self._offset)
 
 
 class LayerNorm(Layer):

@@ -1,41 +1,36 @@
-"""The pre-norm decoder that all built-in families share. A family says what goes in its layers."""
-
-from abc import abstractmethod
-from typing import Any, ClassVar, Generic, TypeVar
+"""The pre-norm decoder. A family's spec says what goes in its layers."""
 
 from torch import Tensor, nn
 
-from firstlight.config.spec import LayerSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec
+from firstlight.config.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, LightningSpec, ModelSpec, MoeSpec
+from firstlight.layers.attention import SelfAttention
 from firstlight.layers.base import Absent, Backend
+from firstlight.layers.delta_net import GatedDeltaNet
 from firstlight.layers.exchange import pass_on, take_over
+from firstlight.layers.latent_attention import LatentAttention
+from firstlight.layers.lightning import LightningAttention
 from firstlight.layers.linear import Linear
+from firstlight.layers.mlp import GatedMLP
+from firstlight.layers.moe import MixtureOfExperts
 from firstlight.layers.norm import RMSNorm
 from firstlight.layers.rotary import Rotary
 from firstlight.layers.step import Cache, Step
 from firstlight.layers.vocabulary import Embedding, Head
 from firstlight.models.base import CausalModel
 
-Mixer = TypeVar("Mixer", bound=MixerSpec)
-Mlp = TypeVar("Mlp", bound=MlpSpec | MoeSpec)
 
-
-class Decoder(CausalModel, Generic[Mixer, Mlp]):
-    """Its type arguments are the kinds of mixer and MLP that the family's specs hold."""
-
+class Decoder(CausalModel):
     can_be_split = True
-    embedding_name: ClassVar[str] = "embed_tokens"
-    norm_class: ClassVar[type[RMSNorm]] = RMSNorm
 
     def __init__(self, backend: Backend, spec: ModelSpec) -> None:
         super().__init__(backend, spec)
-        share, sizes = backend.share, (spec.hidden_size, spec.vocab_size)
-        self._place, self._own_layers = share.place, share.layers(len(spec.layers))
+        share, sizes, count = backend.share, (spec.hidden_size, spec.vocab_size), len(spec.layers)
+        self._place, self._own_layers = share.place, share.layers(count)
+        self._embedding_name = spec.names.embedding.removeprefix("model.")
         embedding = Embedding(backend, *sizes) if share.holds_embedding(spec) else Absent()
-        # Other stages' layers are made and dropped, since a family may count its calls to know which layer is next.
-        made = enumerate(DecoderLayer(self, layer) for layer in spec.layers)
-        layers = nn.ModuleList(layer if index in self._own_layers else Absent() for index, layer in made)
+        layers = (DecoderLayer(self, index) if index in self._own_layers else Absent() for index in range(count))
         norm = self.new_norm() if self._place.is_last_stage else Absent()
-        self.model = nn.ModuleDict({self.embedding_name: embedding, "layers": layers, "norm": norm})
+        self.model = nn.ModuleDict({self._embedding_name: embedding, "layers": nn.ModuleList(layers), "norm": norm})
         self.lm_head: nn.Module = Absent()
         if self._place.is_last_stage:
             self.lm_head = embedding if spec.tied_embeddings else Head(backend, *sizes)
@@ -44,18 +39,29 @@ class Decoder(CausalModel, Generic[Mixer, Mlp]):
             self.score = Linear(backend, spec.hidden_size, spec.pooling.num_labels, dtype=backend.dtype)
         self._rotaries = {rope: Rotary(backend, rope) for rope in share.of_model(spec).ropes}
 
-    @abstractmethod
-    def new_mixer(self, spec: Mixer) -> tuple[str, nn.Module]:
-        """Its name in the checkpoint, and a module that takes x, the rotation of `spec.rope`, and its cache."""
+    def new_mixer(self, index: int) -> tuple[str, nn.Module]:
+        """Its name in the checkpoint, and a module that takes x, the rotation of its rope, and its cache."""
+        backend, model, mixer = self.backend, self.spec, self.spec.layers[index].mixer
+        match mixer:
+            case AttentionSpec():
+                return model.names.attention, SelfAttention(backend, model, mixer)
+            case LatentAttentionSpec():
+                return model.names.attention, LatentAttention(backend, model, mixer)
+            case DeltaNetSpec():
+                return model.names.recurrent, GatedDeltaNet(backend, model, mixer)
+            case LightningSpec():
+                return model.names.recurrent, LightningAttention(backend, model, mixer)
 
-    @abstractmethod
-    def new_mlp(self, spec: Mlp) -> nn.Module: ...
+    def new_mlp(self, index: int) -> nn.Module:
+        if isinstance(mlp := self.spec.layers[index].mlp, MoeSpec):
+            return MixtureOfExperts(self.backend, self.spec, mlp)
+        return GatedMLP(self.backend, self.spec, mlp)
 
     def new_norm(self) -> RMSNorm:
-        return self.norm_class(self.backend, self.spec.hidden_size, self.spec.rms_norm_eps)
+        return RMSNorm(self.backend, self.spec.hidden_size, self.spec.rms_norm_eps, self.spec.norm_offset)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        embedding = self.model[self.embedding_name]
+        embedding = self.model[self._embedding_name]
         if isinstance(embedding, Embedding) and self._place.is_first_stage:
             return embedding.look_up(token_ids)
         return self.backend.kernels.new_rows(len(token_ids), self.spec.hidden_size)
@@ -84,13 +90,13 @@ class Decoder(CausalModel, Generic[Mixer, Mlp]):
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, family: Decoder[Any, Any], spec: LayerSpec) -> None:
+    def __init__(self, decoder: Decoder, index: int) -> None:
         super().__init__()
-        self.input_layernorm = family.new_norm()
-        self._mixer_name, mixer = family.new_mixer(spec.mixer)
+        self.input_layernorm = decoder.new_norm()
+        self._mixer_name, mixer = decoder.new_mixer(index)
         self.add_module(self._mixer_name, mixer)
-        self.post_attention_layernorm = family.new_norm()
-        self.mlp = family.new_mlp(spec.mlp)
+        self.post_attention_layernorm = decoder.new_norm()
+        self.mlp = decoder.new_mlp(index)
 
     def forward(
         self, x: Tensor, residual: Tensor | None, rotation: Tensor | None, cache: Cache

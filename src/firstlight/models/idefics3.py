@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from firstlight.config.spec import AttentionSpec, MlpSpec
 from firstlight.config.vision import TowerSpec
 from firstlight.layers.base import Backend
 from firstlight.layers.encoder import attach
 from firstlight.layers.linear import Linear
 from firstlight.layers.norm import LayerNorm
 from firstlight.layers.tower import Tower
-from firstlight.models.llama import Llama
 from firstlight.models.seeing import SeeingDecoder
 
 
@@ -30,5 +28,5 @@ class Idefics3Tower(Tower):
         return self._connect(self.post_layernorm.forward(x).view(-1, self._merged_width))
 
 
-class Idefics3(SeeingDecoder[AttentionSpec, MlpSpec], Llama):
+class Idefics3(SeeingDecoder):
     tower_class = Idefics3Tower

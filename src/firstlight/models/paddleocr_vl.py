@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from firstlight.config.spec import AttentionSpec, MlpSpec
 from firstlight.config.vision import TowerSpec
 from firstlight.layers.base import Backend
 from firstlight.layers.norm import LayerNorm
 from firstlight.layers.tower import Merger, Tower
-from firstlight.models.llama import Llama
 from firstlight.models.seeing import SeeingDecoder
 
 
@@ -26,5 +24,5 @@ class PaddleOcrTower(Tower):
         return self.mlp_AR.forward(self.post_layernorm.forward(x))
 
 
-class PaddleOcrVl(SeeingDecoder[AttentionSpec, MlpSpec], Llama):
+class PaddleOcrVl(SeeingDecoder):
     tower_class = PaddleOcrTower

@@ -1,17 +1,11 @@
-"""Qwen3.5: gated delta nets with gated attention in every few layers, and a tower for pictures and video."""
+"""Qwen3.5's tower for pictures and video."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from firstlight.config.spec import AttentionSpec, DeltaNetSpec, MlpSpec, MoeSpec
 from firstlight.config.vision import TowerSpec
-from firstlight.layers.attention import SelfAttention
 from firstlight.layers.base import Backend
-from firstlight.layers.delta_net import GatedDeltaNet
 from firstlight.layers.encoder import BlockNames
-from firstlight.layers.mlp import GatedMLP
-from firstlight.layers.moe import MixtureOfExperts
-from firstlight.layers.norm import ZeroCenteredRMSNorm
 from firstlight.layers.tower import Merger, Tower, TowerNames
 from firstlight.models.seeing import SeeingDecoder
 
@@ -39,16 +33,5 @@ class Qwen3_5Tower(Tower):
         return self.merger.forward(x)
 
 
-class Qwen3_5(SeeingDecoder[DeltaNetSpec | AttentionSpec, MlpSpec | MoeSpec]):
+class Qwen3_5(SeeingDecoder):
     tower_class = Qwen3_5Tower
-    norm_class = ZeroCenteredRMSNorm  # everywhere but inside the delta net
-
-    def new_mixer(self, spec: DeltaNetSpec | AttentionSpec) -> tuple[str, nn.Module]:
-        if isinstance(spec, DeltaNetSpec):
-            return "linear_attn", GatedDeltaNet(self.backend, self.spec, spec)
-        return "self_attn", SelfAttention(self.backend, self.spec, spec, self.norm_class)
-
-    def new_mlp(self, spec: MlpSpec | MoeSpec) -> nn.Module:
-        if isinstance(spec, MoeSpec):
-            return MixtureOfExperts(self.backend, self.spec, spec, shared_name="shared_expert")
-        return GatedMLP(self.backend, self.spec, spec)

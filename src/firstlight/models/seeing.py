@@ -10,11 +10,11 @@ from firstlight.config.vision import VisionSpec
 from firstlight.layers.base import Absent, Backend
 from firstlight.layers.step import Encoding
 from firstlight.layers.tower import Tower
-from firstlight.models.decoder import Decoder, Mixer, Mlp
+from firstlight.models.decoder import Decoder
 from firstlight.plan import Medium
 
 
-class SeeingDecoder(Decoder[Mixer, Mlp]):
+class SeeingDecoder(Decoder):
     tower_class: ClassVar[type[Tower]]
 
     def __init__(self, backend: Backend, spec: ModelSpec) -> None:

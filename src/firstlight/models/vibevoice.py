@@ -12,7 +12,7 @@ from firstlight.layers.linear import Linear
 from firstlight.layers.norm import RMSNorm
 from firstlight.layers.sound_convolutions import Carried, SoundEncoder
 from firstlight.layers.step import Encoding
-from firstlight.models.llama import Llama
+from firstlight.models.decoder import Decoder
 from firstlight.plan import Medium
 
 
@@ -33,7 +33,7 @@ class Projector(nn.Module):
         return self.acoustic_linear_2.forward(acoustic) + self.semantic_linear_2.forward(semantic)
 
 
-class VibeVoiceAsr(Llama):
+class VibeVoiceAsr(Decoder):
     def __init__(self, backend: Backend, spec: ModelSpec) -> None:
         super().__init__(backend, spec)
         if spec.encoder is None:

@@ -13,10 +13,10 @@ import pytest
 from msgspec import msgpack, structs
 
 from firstlight.config.engine_config import Vocabulary
-from firstlight.config.families.hosted import MODEL_CLASS
 from firstlight.config.options import EngineOptions
 from firstlight.config.quantization.packed import PackedMatrix
 from firstlight.config.resolve import Model
+from firstlight.config.spec import HOSTED_CLASS
 from firstlight.engine import launcher
 from firstlight.engine.ray import cluster, files, host, wire
 from firstlight.engine.ray.remote import HostLostError, RemoteHost, RemoteRank
@@ -153,7 +153,7 @@ def test_no_path_of_the_fronts_is_left_in_a_quantized_or_hosted_models_config(ti
     config = Model(EngineOptions(model=str(tiny_llama))).engine_config(None, ())
     plain = next(iter(config.weights.tensors.values()))
     config.weights.tensors["packed"] = PackedMatrix("packed", None, plain, plain, plain, None)
-    spec = structs.replace(config.spec, model_class=MODEL_CLASS, settings={"folder": str(tiny_llama)})
+    spec = structs.replace(config.spec, model_class=HOSTED_CLASS, settings={"folder": str(tiny_llama)})
     config = structs.replace(config, spec=spec, names=("", ""))  # those stay as given, for logits processors
     found = {path: files.Found(path.replace(str(tiny_llama), "/node"), (0, 0)) for path in files.paths_in(config)}
     assert bytes(tiny_llama) in msgpack.encode(config)

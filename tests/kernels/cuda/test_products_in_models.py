@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
+from firstlight.config.spec import HOSTED_CLASS
 from firstlight.kernels.cuda.compiled import products
 from firstlight.kernels.cuda.launching import CARDS
 from firstlight.kernels.cuda.operators import banks

@@ -179,12 +179,13 @@ def draft_layers(config, specs):
     return {f"model.layers.{index}.{name}": spec for index in indices for name, spec in specs.items()}
 
 
-def deepseek_v3(config):
+def deepseek_v3(config, mixer=None):
     vocab, hidden = config["vocab_size"], config["hidden_size"]
     shared_width = config["moe_intermediate_size"] * config["n_shared_experts"]
+    mixer = mixer or under("self_attn.", latent_attention(config, "o_proj"))
 
     def layer(index):
-        return under("self_attn.", latent_attention(config, "o_proj")) | grouped_feed_forward(
+        return mixer | grouped_feed_forward(
             config,
             index,
             count=config["n_routed_experts"],
@@ -195,6 +196,11 @@ def deepseek_v3(config):
     draft = layer(config["num_hidden_layers"]) | norms(hidden, "shared_head.norm")
     draft |= linear("embed_tokens", vocab, hidden) | linear("shared_head.head", vocab, hidden)
     return decoder(config, layer) | draft_layers(config, draft)
+
+
+def glm4_moe(config):
+    head_norms = norms(config["head_dim"], "self_attn.q_norm", "self_attn.k_norm") if config["use_qk_norm"] else {}
+    return deepseek_v3(config, attention(config, qkv_bias=config["attention_bias"]) | head_norms)
 
 
 def ling(config, *, mtp=True):
@@ -225,6 +231,7 @@ LAYOUTS = {
     "Qwen3_5MoeForCausalLM": qwen3_5,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5,
     "DeepseekV3ForCausalLM": deepseek_v3,
+    "Glm4MoeForCausalLM": glm4_moe,
     "BailingMoeV2_5ForCausalLM": ling,
 }
 

@@ -91,6 +91,23 @@ DEEPSEEK_V3 = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
 }
+GLM4_MOE = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "model_type": "glm4_moe",
+    **FLAT,
+    **GROUPED_ROUTER,
+    "attention_bias": True,
+    "head_dim": 16,
+    "n_group": 1,
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "partial_rotary_factor": 0.5,
+    "topk_group": 1,
+    "use_qk_norm": True,
+}
 LING = {
     "architectures": ["BailingMoeV2_5ForCausalLM"],
     "model_type": "bailing_hybrid",
@@ -277,6 +294,7 @@ VARIANTS = {
     "deepseek-v3": Variant(DEEPSEEK_V3),
     "deepseek-v3-no-q-lora": Variant(DEEPSEEK_V3 | {"q_lora_rank": None, "n_shared_experts": 2, "rope_scaling": None}),
     "deepseek-v3-uneven-mscale": Variant(DEEPSEEK_V3 | {"rope_scaling": YARN | {"mscale_all_dim": 0.707}}),
+    "glm-4.5": Variant(GLM4_MOE),
     "ling": Variant(LING, mtp_file=LING_MTP_FILE),
     "ling-no-mtp": Variant(LING, quirks={"mtp": False}),
     "ling-missing-mtp-file": Variant(LING, mtp_file=LING_MTP_FILE, mtp_file_is_missing=True),

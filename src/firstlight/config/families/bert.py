@@ -8,7 +8,7 @@ from msgspec import Struct, to_builtins
 from firstlight.config.families import parts
 from firstlight.config.families.family import Family
 from firstlight.config.model_config import COUNT, POSITIVE, ModelConfig
-from firstlight.config.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from firstlight.config.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Names
 from firstlight.exceptions import ModelError
 from firstlight.readers import Integer, OneOf
 
@@ -46,6 +46,7 @@ def _read(config: ModelConfig, *, is_roberta: bool) -> ModelSpec:
         max_positions=table_rows - settings.first_position,
         rms_norm_eps=config.get("layer_norm_eps", POSITIVE, 1e-12),
         tied_embeddings=True,  # it has no head of its own
+        names=Names(embedding="embeddings.word_embeddings"),
         settings=to_builtins(settings),
         is_bidirectional=True,
     )
@@ -60,12 +61,8 @@ def _rename(name: str, spec: ModelSpec) -> str | None:
     return None if name.startswith(unused) else name
 
 
-BERT, ROBERTA = (
-    Family(partial(_read, is_roberta=each), "firstlight.models.bert:Bert", _rename, "embeddings.word_embeddings.weight")
-    for each in (False, True)
-)
 ENCODERS = {
-    stem + suffix: family
-    for stem, family in (("Bert", BERT), ("Roberta", ROBERTA), ("XLMRoberta", ROBERTA))
-    for suffix in ("Model", "ForMaskedLM", "ForSequenceClassification")
+    stem + task: Family(partial(_read, is_roberta=stem != "Bert"), _rename, "firstlight.models.bert:Bert")
+    for stem in ("Bert", "Roberta", "XLMRoberta")
+    for task in ("Model", "ForMaskedLM", "ForSequenceClassification")
 }

@@ -17,12 +17,10 @@ class Family:
 
     # Reads the language model's config, and raises `ModelError` for a value that the model would not honour.
     read_spec: Callable[[ModelConfig], ModelSpec]
-    # As `module:Class`: a subclass of `firstlight.models.base.CausalModel`.
-    model_class: str
     # From a tensor's name in the checkpoint to its name in the model, or to None if it is not loaded.
     rename: Callable[[str, ModelSpec], str | None] = _same_name
-    # The token embedding's name in the model. With tied embeddings, `lm_head.weight` may stand in for it.
-    embedding: str = "model.embed_tokens.weight"
+    # As `module:Class`: a subclass of `firstlight.models.base.CausalModel`. This one builds what the spec describes.
+    model_class: str = "firstlight.models.decoder:Decoder"
     # For checkpoints that ship no tokenizer: the model whose tokenizer they were trained with.
     borrowed_tokenizer: str | None = None
     # Reads the whole config, and the preprocessor's files. None if this checkpoint has no encoder.

@@ -12,12 +12,11 @@ from firstlight.config.families.family import Family
 from firstlight.config.model_config import ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
-from firstlight.config.spec import ModelSpec
+from firstlight.config.spec import HOSTED_CLASS, ModelSpec
 from firstlight.exceptions import InstallationError, ModelError, OptionError
 from firstlight.extras import how_to_install
 from firstlight.log import logger, printable, quote
 
-MODEL_CLASS = "firstlight.models.hosted.model:Hosted"
 _DESCRIBE_TIMEOUT_S = 600
 
 
@@ -71,7 +70,7 @@ def hosted_family(architecture: str, source: Source, options: EngineOptions) -> 
         )
         return msgspec.structs.replace(found.spec, settings=msgspec.to_builtins(settings))
 
-    return Family(read_spec, MODEL_CLASS)
+    return Family(read_spec, model_class=HOSTED_CLASS)
 
 
 def _describe(settings: HostedSettings) -> Description:

@@ -18,7 +18,7 @@ _TOWER = re.compile(r"model\.(?:vision_model\.|(?=connector\.))(.*)")
 def _read_spec(config: ModelConfig) -> ModelSpec:
     text = ModelConfig(config.get("text_config", JsonObject()), f"`text_config` of {config.origin}")
     text.require(model_type="llama")
-    return llama.LLAMA.read_spec(config)
+    return llama.read_llama(config)
 
 
 def _read_encoder(config: ModelConfig, source: Source, options: EngineOptions) -> EncoderSpec:
@@ -56,4 +56,8 @@ def _rename(name: str, spec: ModelSpec) -> str | None:
     return name.replace("model.text_model.", "model.")
 
 
-IDEFICS3 = Family(_read_spec, "firstlight.models.idefics3:Idefics3", _rename, read_encoder=_read_encoder)
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": Family(
+        _read_spec, _rename, "firstlight.models.idefics3:Idefics3", read_encoder=_read_encoder
+    )
+}

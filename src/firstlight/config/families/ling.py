@@ -6,13 +6,20 @@ from firstlight.config.families import parts
 from firstlight.config.families.family import Family
 from firstlight.config.model_config import COUNT, EVEN, ModelConfig
 from firstlight.config.rope import read_rope
-from firstlight.config.spec import LayerSpec, LightningSpec, ModelSpec, MoeSpec
+from firstlight.config.spec import LayerSpec, LightningSpec, ModelSpec, MoeSpec, Names
 from firstlight.exceptions import ModelError
 from firstlight.readers import Integer
 
 # The decay rates are not in the checkpoint. Layer N of L scales them by 1 - (N - offset) / (L - 1) + 1e-5, where vLLM
 # and SGLang have an offset of 0 and the vendor's modelling file has 1.
 DECAY_LAYER_OFFSET = 0
+_NAMES = Names(
+    embedding="model.word_embeddings",
+    attention="attention",
+    recurrent="attention",
+    latent_output="dense",
+    router_bias="expert_bias",
+)
 
 
 def _lightning(config: ModelConfig, index: int, num_layers: int) -> LightningSpec:
@@ -51,8 +58,8 @@ def _read(config: ModelConfig) -> ModelSpec:
         mixer = _lightning(config, index, count) if (index + 1) % interval else latent
         return LayerSpec(mixer, parts.read_mlp(config) if index < num_dense else moe)
 
-    spec = parts.read_model(config, map(layer, range(count)))
-    return structs.replace(spec, num_draft_layers=config.get("num_nextn_predict_layers", Integer(), 0))
+    num_draft_layers = config.get("num_nextn_predict_layers", Integer(), 0)
+    return parts.read_model(config, map(layer, range(count)), names=_NAMES, num_draft_layers=num_draft_layers)
 
 
-LING = Family(_read, "firstlight.models.ling:Ling", parts.without_draft_layers, "model.word_embeddings.weight")
+FAMILIES = {"BailingMoeV2_5ForCausalLM": Family(_read, parts.without_draft_layers)}

@@ -10,8 +10,6 @@ from firstlight.config.spec import LayerSpec, ModelSpec
 from firstlight.exceptions import ModelError
 from firstlight.readers import Boolean, Integer
 
-MODEL_CLASS = "firstlight.models.llama:Llama"
-
 
 def _decoder(config: ModelConfig, windows: list[int | None], *, mlp_bias: bool = False, **traits: Any) -> ModelSpec:
     mlp = parts.read_mlp(config, bias=mlp_bias)
@@ -37,28 +35,30 @@ def _qwen_windows(config: ModelConfig) -> list[int | None]:
     )
 
 
-def _llama(config: ModelConfig) -> ModelSpec:
+def read_llama(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=2048)
     biases = parts.read_attention_biases(config) | {"mlp_bias": config.get("mlp_bias", Boolean(), False)}
     return _decoder(config, [None] * parts.count_layers(config), **biases)
 
 
-def _mistral(config: ModelConfig) -> ModelSpec:
+def read_mistral(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=131072, num_key_value_heads=8)
     return _decoder(config, _windows(config, enabled=True, first_sliding=0))
 
 
-def _qwen2(config: ModelConfig) -> ModelSpec:
+def read_qwen2(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=32768, num_key_value_heads=32)
     return _decoder(config, _qwen_windows(config), qkv_bias=True)
 
 
-def _qwen3(config: ModelConfig) -> ModelSpec:
+def read_qwen3(config: ModelConfig) -> ModelSpec:
     config = config.with_defaults(max_position_embeddings=32768, num_key_value_heads=32, head_dim=128)
     return _decoder(config, _qwen_windows(config), qk_norm=True, **parts.read_attention_biases(config))
 
 
-LLAMA = Family(_llama, MODEL_CLASS)
-MISTRAL = Family(_mistral, MODEL_CLASS)
-QWEN2 = Family(_qwen2, MODEL_CLASS)
-QWEN3 = Family(_qwen3, MODEL_CLASS)
+FAMILIES = {
+    "LlamaForCausalLM": Family(read_llama),
+    "MistralForCausalLM": Family(read_mistral),
+    "Qwen2ForCausalLM": Family(read_qwen2),
+    "Qwen3ForCausalLM": Family(read_qwen3),
+}

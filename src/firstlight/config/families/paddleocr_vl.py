@@ -62,4 +62,8 @@ def _rename(name: str, spec: ModelSpec) -> str | None:
     return towers.PREFIX + inside if spec.encoder and not inside.startswith(_UNUSED) else None
 
 
-PADDLEOCR_VL = Family(_read_spec, "firstlight.models.paddleocr_vl:PaddleOcrVl", _rename, read_encoder=_read_encoder)
+FAMILIES = {
+    "PaddleOCRVLForConditionalGeneration": Family(
+        _read_spec, _rename, "firstlight.models.paddleocr_vl:PaddleOcrVl", read_encoder=_read_encoder
+    )
+}

@@ -12,7 +12,8 @@ from firstlight.exceptions import ModelError
 from firstlight.readers import Boolean, Integer, ListOf, OneOf
 
 
-def read_model(config: ModelConfig, layers: Iterable[LayerSpec]) -> ModelSpec:
+def read_model(config: ModelConfig, layers: Iterable[LayerSpec], **traits: Any) -> ModelSpec:
+    """`traits` are further fields of the spec."""
     config.get("hidden_act", OneOf("silu", swish="silu"), "silu")
     trained = config.get("max_position_embeddings", COUNT)
     spec = ModelSpec(
@@ -22,6 +23,7 @@ def read_model(config: ModelConfig, layers: Iterable[LayerSpec]) -> ModelSpec:
         max_positions=trained,
         rms_norm_eps=config.get("rms_norm_eps", POSITIVE, 1e-6),
         tied_embeddings=config.get("tie_word_embeddings", Boolean(), False),
+        **traits,
     )
     return structs.replace(spec, max_positions=min((_context(rope, trained) for rope in spec.ropes), default=trained))
 

@@ -9,13 +9,12 @@ from firstlight.config.families.family import Family
 from firstlight.config.model_config import COUNT, ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
-from firstlight.config.spec import DeltaNetSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec
+from firstlight.config.spec import DeltaNetSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, MoeSpec, Names
 from firstlight.config.vision import Area, Filming, TowerSpec, VisionSpec
 from firstlight.exceptions import ModelError
 from firstlight.log import logger
 from firstlight.readers import Integer, OneOf
 
-MODEL_CLASS = "firstlight.models.qwen3_5:Qwen3_5"
 # As published, for files that do not say.
 _PICTURE_AREA, _VIDEO_AREA = Area(65536, 16777216), Area(4096, 25165824)
 
@@ -43,7 +42,8 @@ def _hybrid(config: ModelConfig, mlp: MlpSpec | MoeSpec) -> ModelSpec:
     else:
         interval = config.get("full_attention_interval", COUNT, 4)
         is_full = [(index + 1) % interval == 0 for index in range(parts.count_layers(config))]
-    spec = parts.read_model(config, (LayerSpec(attention if full else delta_net, mlp) for full in is_full))
+    layers = (LayerSpec(attention if full else delta_net, mlp) for full in is_full)
+    spec = parts.read_model(config, layers, names=Names(shared_expert="shared_expert"), norm_offset=1.0)
     if not config.values.get("vision_config"):
         return spec  # for text, all three axes hold the token's position, which makes it plain rope
     return towers.with_rope_axes(spec, config, [11, 11, 10], interleaved=True)
@@ -110,5 +110,8 @@ def _rename(name: str, spec: ModelSpec) -> str | None:
     return None if name.startswith("mtp.") else name  # the draft head
 
 
-DENSE = Family(_dense, MODEL_CLASS, _rename, read_encoder=_read_encoder)
-MOE = Family(_moe, MODEL_CLASS, _rename, read_encoder=_read_encoder)
+FAMILIES = {
+    stem + task: Family(read, _rename, "firstlight.models.qwen3_5:Qwen3_5", read_encoder=_read_encoder)
+    for stem, read in (("Qwen3_5", _dense), ("Qwen3_5Moe", _moe))
+    for task in ("ForCausalLM", "ForConditionalGeneration")
+}

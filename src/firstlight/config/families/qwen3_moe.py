@@ -25,4 +25,4 @@ def _read(config: ModelConfig) -> ModelSpec:
     return parts.read_model(config, layers)
 
 
-QWEN3_MOE = Family(_read, "firstlight.models.qwen3_moe:Qwen3Moe")
+FAMILIES = {"Qwen3MoeForCausalLM": Family(_read)}

@@ -3,23 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import entry_points
+from pkgutil import iter_modules
 from typing import Any
 
 from msgspec import structs
 
 from firstlight.config.declare import suggest
-from firstlight.config.families import (
-    deepseek_v3,
-    idefics3,
-    ling,
-    llama,
-    paddleocr_vl,
-    qwen3_5,
-    qwen3_moe,
-    vibevoice,
-    whisper,
-)
 from firstlight.config.families.family import Family
 from firstlight.config.model_config import ModelConfig
 from firstlight.config.spec import ModelSpec
@@ -27,26 +18,6 @@ from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import logger, printable, quote
 
 PLUGIN_GROUP = "firstlight.plugins"
-_BUILT_IN: dict[str, Family] = {
-    "LlamaForCausalLM": llama.LLAMA,
-    "MistralForCausalLM": llama.MISTRAL,
-    "Qwen2ForCausalLM": llama.QWEN2,
-    "Qwen3ForCausalLM": llama.QWEN3,
-    "Qwen3MoeForCausalLM": qwen3_moe.QWEN3_MOE,
-    "Qwen3_5ForCausalLM": qwen3_5.DENSE,
-    "Qwen3_5ForConditionalGeneration": qwen3_5.DENSE,
-    "Qwen3_5MoeForCausalLM": qwen3_5.MOE,
-    "Qwen3_5MoeForConditionalGeneration": qwen3_5.MOE,
-    "PaddleOCRVLForConditionalGeneration": paddleocr_vl.PADDLEOCR_VL,
-    "Idefics3ForConditionalGeneration": idefics3.IDEFICS3,
-    "DeepseekV3ForCausalLM": deepseek_v3.DEEPSEEK_V3,
-    "BailingMoeV2_5ForCausalLM": ling.LING,
-    "VibeVoiceAsrForConditionalGeneration": vibevoice.VIBEVOICE_ASR,
-    "VibeVoiceForASRTraining": vibevoice.VIBEVOICE_ASR,
-    "VibeVoiceASRForConditionalGeneration": vibevoice.VIBEVOICE_ASR,
-    "VibeVoice": vibevoice.VIBEVOICE_ASR,
-    "WhisperForConditionalGeneration": whisper.WHISPER,
-}
 _registered: dict[str, Family] = {}
 
 
@@ -70,9 +41,8 @@ class ModelRegistry:
                 f"the engine process cannot import the model class {quote(name)}",
                 hint="put the class at the top level of a module of its own, and pass 'module:Class'",
             )
-        if like not in _BUILT_IN:
-            raise OptionError(f"`like` is {quote(like)}, which is no built-in family", hint=suggest(like, _BUILT_IN))
-        base = _BUILT_IN[like]
+        if (base := _built_in().get(like)) is None:
+            raise OptionError(f"`like` is {quote(like)}, which is no built-in family", hint=suggest(like, _built_in()))
 
         def read_spec(config: ModelConfig) -> ModelSpec:
             try:
@@ -96,7 +66,18 @@ class ModelRegistry:
 
 def families() -> dict[str, Family]:
     _load_plugins()
-    return _BUILT_IN | _registered
+    return _built_in() | _registered
+
+
+@functools.cache
+def _built_in() -> dict[str, Family]:
+    """Any module of this package may have a table named `FAMILIES`."""
+    found: dict[str, Family] = {}
+    for module in iter_modules(import_module(__package__).__path__, f"{__package__}."):
+        table = getattr(import_module(module.name), "FAMILIES", {})
+        assert found.keys().isdisjoint(table), f"{module.name} claims an architecture that has a family"
+        found |= table
+    return dict(sorted(found.items()))
 
 
 @functools.cache

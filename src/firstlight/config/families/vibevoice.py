@@ -169,10 +169,13 @@ def _rename(name: str, spec: ModelSpec) -> str | None:
     return name
 
 
-VIBEVOICE_ASR = Family(
-    llama.QWEN2.read_spec,
-    "firstlight.models.vibevoice:VibeVoiceAsr",
-    _rename,
-    read_encoder=_read_encoder,
-    borrowed_tokenizer="Qwen/Qwen2.5-7B",
+FAMILIES = dict.fromkeys(
+    (f"VibeVoice{end}" for end in ("", "ForASRTraining", "AsrForConditionalGeneration", "ASRForConditionalGeneration")),
+    Family(
+        llama.read_qwen2,
+        _rename,
+        "firstlight.models.vibevoice:VibeVoiceAsr",
+        read_encoder=_read_encoder,
+        borrowed_tokenizer="Qwen/Qwen2.5-7B",
+    ),
 )

@@ -10,7 +10,7 @@ from firstlight.config.kv_dtype import float_kv_dtype
 from firstlight.config.model_config import COUNT, TOKEN_IDS, ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
-from firstlight.config.spec import AttentionSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec
+from firstlight.config.spec import AttentionSpec, EncoderSpec, LayerSpec, MlpSpec, ModelSpec, Names
 from firstlight.config.text_files import read_json
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.readers import Boolean, Integer
@@ -93,6 +93,7 @@ def _read_spec(config: ModelConfig) -> ModelSpec:
         max_positions=_count_positions(config),
         rms_norm_eps=_EPS,
         tied_embeddings=config.get("tie_word_embeddings", Boolean(), True),
+        names=Names(embedding="model.decoder.embed_tokens"),
     )
 
 
@@ -144,10 +145,8 @@ def _rename(name: str, spec: ModelSpec) -> str:
     return "lm_head.weight" if name == "proj_out.weight" else name
 
 
-WHISPER = Family(
-    _read_spec,
-    "firstlight.models.whisper:Whisper",
-    _rename,
-    embedding="model.decoder.embed_tokens.weight",
-    read_encoder=_read_encoder,
-)
+FAMILIES = {
+    "WhisperForConditionalGeneration": Family(
+        _read_spec, _rename, "firstlight.models.whisper:Whisper", read_encoder=_read_encoder
+    )
+}

@@ -10,7 +10,6 @@ from msgspec import Struct, structs
 
 from firstlight.config.checkpoint import StoredTensor, stamp_of
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import OnDownload, Source
 from firstlight.exceptions import ModelError
@@ -97,8 +96,7 @@ def relocated(config: EngineConfig, found: Mapping[str, Found]) -> EngineConfig:
 
 def _hosted_config(config: EngineConfig) -> str | None:
     """transformers reads the model's folder itself."""
-    is_hosted = config.spec.model_class == HOSTED_CLASS
-    return os.path.join(config.spec.settings["folder"], "config.json") if is_hosted else None
+    return os.path.join(config.spec.settings["folder"], "config.json") if config.spec.is_hosted else None
 
 
 def _each_tensor(value: _Value, change: Callable[[StoredTensor], StoredTensor]) -> _Value:

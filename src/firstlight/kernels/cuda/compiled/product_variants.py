@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.families.hosted import MODEL_CLASS as HOSTED_CLASS
 from firstlight.config.spec import MoeSpec
 from firstlight.kernels.cuda.compiled.signatures import POINTERS, declare, tile_for
 from firstlight.kernels.cuda.launching import Card, Variant
@@ -117,7 +116,7 @@ def variants_for(config: EngineConfig, card: Card) -> Iterator[Variant]:
     for layout in config.weights.layouts:
         forms.append(Operands(layout.kind, precision, scale_type(getattr(torch, layout.scale_dtype), precision)))
     routers = {layer.mlp.router.num_experts for layer in config.own_spec.layers if isinstance(layer.mlp, MoeSpec)}
-    has_experts = bool(routers) or config.spec.model_class == HOSTED_CLASS  # whose spec does not tell
+    has_experts = bool(routers) or config.spec.is_hosted  # whose spec does not tell
     return _variants(forms, routers, has_experts, card)
 
 
