@@ -13,7 +13,7 @@ from typing import Annotated
 import msgspec
 
 from firstlight.config.source import OnDownload, Source
-from firstlight.config.text_files import read_json, read_text, refuse_lfs_pointer
+from firstlight.config.text_files import read_json, read_text, refuse_lfs_pointer, unreadable
 from firstlight.exceptions import ModelError
 from firstlight.log import quote
 
@@ -54,8 +54,7 @@ def stamp_of(status: os.stat_result) -> tuple[int, int]:
 
 def weight_files(source: Source, rename: Rename) -> list[str]:
     """Those that hold a tensor which is not skipped."""
-    files = _read_index(source, rename)
-    return [_SINGLE] if files is None else sorted(set(files.values()))
+    return _shards(_read_index(source, rename))
 
 
 def file_that_lacks(source: Source, part: str) -> str | None:
@@ -69,7 +68,7 @@ def file_that_lacks(source: Source, part: str) -> str | None:
 def find_tensors(source: Source, rename: Rename, on_download: OnDownload | None = None) -> dict[str, StoredTensor]:
     """Every tensor that is not skipped, by its name in the checkpoint. An index says which file's copy counts."""
     files = _read_index(source, rename)
-    shards = [_SINGLE] if files is None else sorted(set(files.values()))
+    shards = _shards(files)
     source.fetch(shards, on_download)
     if files is None:
         if not (source.folder / _SINGLE).is_file():
@@ -106,6 +105,10 @@ def _read_index(source: Source, rename: Rename) -> dict[str, str] | None:
     return {name: file for name, file in files.items() if rename(name)}
 
 
+def _shards(files: dict[str, str] | None) -> list[str]:
+    return [_SINGLE] if files is None else sorted(set(files.values()))
+
+
 def _are_inside(names: list[str]) -> bool:
     if not all(isinstance(name, str) for name in names):
         return False
@@ -136,7 +139,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         raw.pop("__metadata__", None)
         entries = {name: msgspec.json.decode(text, type=_Entry) for name, text in raw.items()}
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise _damaged(path, f"its header of {start - 8:,} bytes cannot be read: {error}") from None
 

@@ -82,22 +82,6 @@ def give_back_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def says_out_of_memory(error_text: str) -> bool:
-    """torch raises a RuntimeError where Python would raise a MemoryError."""
-    signs = ("MemoryError", "Cannot allocate memory", "can't allocate memory", "std::bad_alloc")
-    return any(sign in error_text for sign in signs) or says_out_of_gpu_memory(error_text)
-
-
-def says_out_of_gpu_memory(error_text: str) -> bool:
-    signs = (
-        "CUDA out of memory",
-        "CUDA error: out of memory",
-        "CUDA_ERROR_OUT_OF_MEMORY",
-        "CUBLAS_STATUS_ALLOC_FAILED",
-    )
-    return any(sign in error_text for sign in (*signs, "[CUDA]: out of memory", "Cuda failure 2 'out of memory'"))
-
-
 def count_oom_kills(root: Path = Path("/")) -> int:
     """A number that grows when the kernel kills a process for want of memory, in our cgroup or on the machine."""
     files = [folder / name for folder in _cgroups("memory", root) for name in ("memory.events", "memory.oom_control")]

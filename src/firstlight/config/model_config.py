@@ -7,7 +7,7 @@ from typing import Any
 
 from firstlight.exceptions import ModelError
 from firstlight.log import quote
-from firstlight.readers import Boolean, Integer, JsonObject, ListOf, Number, Reader
+from firstlight.readers import Boolean, Integer, JsonObject, ListOf, Number, Reader, Text
 
 COUNT = Integer(1, 2**30)
 EVEN = Integer(2, 2**30, step=2)
@@ -23,6 +23,12 @@ class ModelConfig:
     @property
     def dtype(self) -> object:
         return self.values.get("dtype") or self.values.get("torch_dtype")
+
+    @property
+    def architectures(self) -> list[str]:
+        """`model_type` is only a fallback, since unrelated models share its values."""
+        stem = self.get("model_type", Text(), "").title().replace("_", "").replace("-", "").replace("Xlm", "XLM")
+        return self.get("architectures", ListOf(Text()), None) or [f"{stem}ForCausalLM"]
 
     def get(self, key: str, reader: Reader, default: Any = MISSING) -> Any:
         """The value of `key`. Null counts as absent, and with no default it must be present."""

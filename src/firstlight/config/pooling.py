@@ -57,11 +57,9 @@ class Pooling:
 def read_pooling(config: ModelConfig, source: Source, options: EngineOptions) -> Pooling | None:
     """None for a model that is to generate."""
     settings = _read_settings(options)
-    stem = config.get("model_type", Text(), "").title().replace("_", "").replace("-", "").replace("Xlm", "XLM")
-    architecture = (config.get("architectures", ListOf(Text()), None) or [f"{stem}ForCausalLM"])[0]
-    if (
-        bare := architecture.removesuffix("ForCausalLM") + "Model"
-    ) in ENCODERS and "architectures" not in config.values:
+    architecture = config.architectures[0]
+    bare = architecture.removesuffix("ForCausalLM") + "Model"
+    if bare in ENCODERS and "architectures" not in config.values:
         architecture = bare
     if (task := _choose_task(architecture, source, options, settings.get("task"))) is None:
         if settings:

@@ -14,7 +14,7 @@ from firstlight.inputs import MediaKind
 HOSTED_CLASS = "firstlight.models.hosted.model:Hosted"
 
 
-def _padded(width: int) -> int:
+def padded(width: int) -> int:
     return -(-width // 16) * 16  # to whole vectors
 
 
@@ -27,7 +27,7 @@ class KvSpec(Struct, frozen=True, tag=True):
 
     @property
     def values_per_token(self) -> int:
-        return self.heads * 2 * _padded(self.head_dim)
+        return self.heads * 2 * padded(self.head_dim)
 
 
 class LatentSpec(Struct, frozen=True, tag=True):
@@ -42,7 +42,7 @@ class LatentSpec(Struct, frozen=True, tag=True):
 
     @property
     def values_per_token(self) -> int:
-        return _padded(self.rank) + _padded(self.rope_dim)
+        return padded(self.rank) + padded(self.rope_dim)
 
 
 class StateSpec(Struct, frozen=True, tag=True):
@@ -156,8 +156,8 @@ class DeltaNetSpec(Struct, frozen=True, tag=True):
 
     @property
     def cache(self) -> StateSpec:
-        matrices = self.value_heads * self.key_dim * _padded(self.value_dim)
-        return StateSpec(matrices + (self.conv_size - 1) * _padded(self.channels))
+        matrices = self.value_heads * self.key_dim * padded(self.value_dim)
+        return StateSpec(matrices + (self.conv_size - 1) * padded(self.channels))
 
     @property
     def multiplies_per_context_token(self) -> int:
@@ -194,7 +194,7 @@ class LightningSpec(Struct, frozen=True, tag=True):
 
     @property
     def cache(self) -> StateSpec:
-        return StateSpec(self.size * _padded(self.head_dim))
+        return StateSpec(self.size * padded(self.head_dim))
 
     @property
     def multiplies_per_context_token(self) -> int:

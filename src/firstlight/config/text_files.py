@@ -9,6 +9,10 @@ from firstlight.exceptions import ModelError
 LFS_POINTER = b"version https://git-lfs"
 
 
+def unreadable(path: Path | str, error: OSError) -> ModelError:
+    return ModelError(f"cannot read {path}: {error.strerror}")
+
+
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
     if head.startswith(LFS_POINTER):
         sizes = [line[5:] for line in head.splitlines() if line.startswith(b"size ") and line[5:].isdigit()]
@@ -27,7 +31,7 @@ def read_text(path: Path) -> str:
         refuse_lfs_pointer(path, data[:1024])
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except UnicodeDecodeError as error:
         raise ModelError(
             f"{path} is not text: byte {error.start:,} is not valid {error.encoding}", hint="save it as UTF-8"

@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Literal
 
 from firstlight import exceptions
-from firstlight.config.host import says_out_of_gpu_memory, says_out_of_memory
+from firstlight.diagnose.out_of_memory import says_out_of_gpu_memory, says_out_of_memory
 from firstlight.diagnose.report import diagnosed
 from firstlight.engine.launcher import Exit
 from firstlight.engine.messages import Failed

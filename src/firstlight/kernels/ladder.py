@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.host import KERNELS_VARIABLE, says_out_of_memory
+from firstlight.config.host import KERNELS_VARIABLE
+from firstlight.diagnose.out_of_memory import says_out_of_memory
 from firstlight.exceptions import InstallationError, OptionError
 from firstlight.extras import pip_install
 from firstlight.kernels.cpu.library import load_library

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from firstlight import progress
 from firstlight.config.checkpoint import DTYPE_BYTES, StoredTensor, stamp_of
+from firstlight.config.text_files import unreadable
 from firstlight.exceptions import ModelError
 
 Array = NDArray[Any]
@@ -113,4 +114,4 @@ class Files:
                     raise ModelError(f"{path} became shorter while it was being read", kind="corrupt-weights")
                 target, offset = target[count:], offset + count
         except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(path, error) from None

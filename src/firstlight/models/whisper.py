@@ -38,7 +38,7 @@ class Whisper(CausalModel):
             )
         settings = WhisperSettings.of(spec.encoder)
         self._context_dtype = getattr(torch, settings.context_dtype)
-        self._parts = encoder, decoder = Encoder(backend, settings), Decoder(backend, spec)
+        self._parts = encoder, decoder = WhisperEncoder(backend, settings), WhisperDecoder(backend, spec)
         self.model = nn.ModuleDict({"encoder": encoder, "decoder": decoder})
         self.lm_head = (
             decoder.embed_tokens if spec.tied_embeddings else Head(backend, spec.hidden_size, spec.vocab_size)
@@ -63,7 +63,7 @@ class Whisper(CausalModel):
         return self.lm_head.forward(hidden)
 
 
-class Encoder(Layer):
+class WhisperEncoder(Layer):
     def __init__(self, backend: Backend, settings: WhisperSettings) -> None:
         super().__init__()
         self.kernels, self._frames, width = backend.kernels, settings.frames, settings.blocks.width
@@ -94,13 +94,13 @@ class Encoder(Layer):
         return in_pieces(self.kernels, compute, len(windows), width, width * math.prod(windows.shape[1:]))
 
 
-class Decoder(nn.Module):
+class WhisperDecoder(nn.Module):
     def __init__(self, backend: Backend, spec: ModelSpec) -> None:
         super().__init__()
         self.kernels, width = backend.kernels, spec.hidden_size
         self.embed_tokens = Embedding(backend, width, spec.vocab_size)
         self.embed_positions = Linear(backend, width, spec.max_positions, dtype=backend.dtype)
-        self.own_layers = [DecoderLayer(backend, spec, index) for index in range(len(spec.layers))]
+        self.own_layers = [WhisperDecoderLayer(backend, spec, index) for index in range(len(spec.layers))]
         self.layers = nn.ModuleList(self.own_layers)
         self.layer_norm = LayerNorm(backend, width, spec.rms_norm_eps)
 
@@ -112,14 +112,14 @@ class Decoder(nn.Module):
         return self.layer_norm.forward(x, tokens)
 
 
-class DecoderLayer(nn.Module):
+class WhisperDecoderLayer(nn.Module):
     def __init__(self, backend: Backend, model: ModelSpec, index: int) -> None:
         super().__init__()
         self.kernels, self._index = backend.kernels, index
         spec, width, eps = model.layers[index], model.hidden_size, model.rms_norm_eps
         assert isinstance(spec.mixer, AttentionSpec)
         self.self_attn_layer_norm = LayerNorm(backend, width, eps)
-        self.self_attn = SelfAttention(backend, width, spec.mixer)
+        self.self_attn = WhisperSelfAttention(backend, width, spec.mixer)
         self.encoder_attn_layer_norm = LayerNorm(backend, width, eps)
         self.encoder_attn = CrossAttention(backend, width, spec.mixer, index)
         self.final_layer_norm = LayerNorm(backend, width, eps)
@@ -134,7 +134,7 @@ class DecoderLayer(nn.Module):
         return self.fc2.forward(self.kernels.gelu(self.fc1(self.final_layer_norm(x, residual)), exact=True))
 
 
-class SelfAttention(nn.Module):
+class WhisperSelfAttention(nn.Module):
     def __init__(self, backend: Backend, width: int, spec: AttentionSpec) -> None:
         super().__init__()
         self.kernels = backend.kernels

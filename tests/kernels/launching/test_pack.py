@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from firstlight.config.host import says_out_of_memory
+from firstlight.diagnose.out_of_memory import says_out_of_memory
 from firstlight.kernels.cuda import make_pack, pack
 from firstlight.kernels.cuda.driver import Driver
 from firstlight.kernels.cuda.launching import CARDS, Card, LaunchError, Variant

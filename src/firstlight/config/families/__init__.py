@@ -10,13 +10,11 @@ from firstlight.config.source import Source
 from firstlight.exceptions import ModelError
 from firstlight.extras import how_to_install
 from firstlight.log import logger, quote
-from firstlight.readers import ListOf, Text
 
 
 def find_family(config: ModelConfig, source: Source, options: EngineOptions) -> tuple[str, Family]:
-    """The architecture and its family. `model_type` is only a fallback, since unrelated models share its values."""
-    stem = config.get("model_type", Text(), "").title().replace("_", "")
-    names: list[str] = config.get("architectures", ListOf(Text()), None) or [f"{stem}ForCausalLM"]
+    """The architecture and its family."""
+    names = config.architectures
     known = families() if options.model_impl != "transformers" else {}
     if name := next((name for name in names if name in known), None):
         if options.trust_remote_code:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from firstlight.config.gguf.formats import FORMATS
-from firstlight.config.text_files import refuse_lfs_pointer
+from firstlight.config.text_files import refuse_lfs_pointer, unreadable
 from firstlight.exceptions import ModelError
 from firstlight.log import format_bytes, quote
 
@@ -91,7 +91,7 @@ def open_file(path: Path) -> File:
             with path.open("rb") as file:
                 return os.pread(file.fileno(), count, offset)
         except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(path, error) from None
 
     if not path.is_file():  # opening a pipe would wait for ever
         raise ModelError(f"{path} is missing, or is not a regular file", kind="model-path-not-found")

@@ -12,6 +12,7 @@ from firstlight.config.gguf.header import TensorInfo, damaged
 from firstlight.config.gguf.parts import Gguf
 from firstlight.config.gguf.settings import ROPE_DIVISORS, read_architecture
 from firstlight.config.quantization.scheme import HeldLayout, Kind, Quantization, Rule, Scheme
+from firstlight.config.text_files import unreadable
 from firstlight.exceptions import ModelError
 from firstlight.log import logger, quote
 
@@ -116,7 +117,7 @@ class GgufTensors:
         try:
             size, _ = stamp = stamp_of(path.stat())
         except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+            raise unreadable(path, error) from None
         if size != (expected := self._gguf.headers[part].file.size):
             raise damaged(str(path), f"it has {size:,} bytes, and had {expected:,} when its header was read")
         return stamp

@@ -12,6 +12,7 @@ from firstlight.config.checkpoint import StoredTensor, stamp_of
 from firstlight.config.engine_config import EngineConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import OnDownload, Source
+from firstlight.config.text_files import unreadable
 from firstlight.exceptions import ModelError
 
 _NUM_SAMPLES, _SAMPLE_BYTES = 64, 2**16
@@ -57,7 +58,7 @@ def describe_file(path: str, sources: Iterable[Source]) -> Wanted:
     try:
         wanted = Wanted(path, fingerprint(path))
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise unreadable(path, error) from None
     for source in sources:
         if source.commit and Path(path).is_relative_to(source.folder):
             filename = str(Path(path).relative_to(source.folder))

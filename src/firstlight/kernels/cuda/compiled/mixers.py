@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.spec import DeltaNetSpec, KvSpec, LatentAttentionSpec, LightningSpec
+from firstlight.config.spec import DeltaNetSpec, KvSpec, LatentAttentionSpec, LightningSpec, padded
 from firstlight.kernels.cuda.compiled import mixer_variants as variants
 from firstlight.kernels.cuda.compiled.mixer_variants import common_variants, variants_for
 from firstlight.kernels.cuda.compiled.signatures import tiles
 from firstlight.kernels.cuda.launching import Argument, Launcher
 from firstlight.kernels.cuda.operators.batches import sequences_of
 from firstlight.kernels.cuda.operators.mixers import MixerOperators
-from firstlight.kernels.cuda.operators.paged import padded
 from firstlight.kernels.interface import (
     DeltaWeights,
     HeadNorms,

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.spec import DeltaNetSpec, KvSpec, LatentAttentionSpec, LatentSpec, LightningSpec, StateSpec
+from firstlight.config.spec import (
+    DeltaNetSpec,
+    KvSpec,
+    LatentAttentionSpec,
+    LatentSpec,
+    LightningSpec,
+    StateSpec,
+    padded,
+)
 from firstlight.kernels.cuda.operators import recurrent, varlen
-from firstlight.kernels.cuda.operators.paged import attend_gathered, pad, padded, store
+from firstlight.kernels.cuda.operators.paged import attend_gathered, pad, store
 from firstlight.kernels.interface import (
     DeltaWeights,
     HeadNorms,

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 
 from firstlight import progress
-from firstlight.config.spec import KvSpec
+from firstlight.config.spec import KvSpec, padded
 from firstlight.kernels.cuda.operators.batches import Batch, Piece, batches, sequences_of
 from firstlight.kernels.interface import KvCache
 from firstlight.kernels.reference.encoders import PREBUILT_ATTENTION
@@ -21,10 +21,6 @@ from firstlight.kernels.reference.encoders import PREBUILT_ATTENTION
 GATHERED_VALUES = 2**26  # taken out of the cache at a time
 SCORES = 2**24  # the entries of a mask, or of scores that are written out
 _SPANS = 4  # a span is this much shorter than what can be gathered: it is also widened to float32
-
-
-def padded(size: int) -> int:
-    return -(-size // 16) * 16
 
 
 def pad(x: Tensor) -> Tensor:

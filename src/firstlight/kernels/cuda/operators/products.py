@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from firstlight import progress
 from firstlight.config.engine_config import EngineConfig
-from firstlight.config.host import says_out_of_memory
+from firstlight.diagnose.out_of_memory import says_out_of_memory
 from firstlight.kernels.cuda.operators import banks, matrices
 from firstlight.kernels.cuda.operators.banks import Bank, Stack
 from firstlight.kernels.cuda.operators.matrices import Coded, columns, decode, mapped, narrow

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from firstlight.config.spec import KvSpec
+from firstlight.config.spec import KvSpec, padded
 from firstlight.kernels.cuda.operators.batches import sequences_of
-from firstlight.kernels.cuda.operators.paged import attend_gathered, pad, padded, slots_of, store
+from firstlight.kernels.cuda.operators.paged import attend_gathered, pad, slots_of, store
 from firstlight.kernels.interface import KvCache, Sequences
 
 PAGE = 256  # blocks must be a multiple of this many tokens
