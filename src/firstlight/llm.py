@@ -20,8 +20,8 @@ from firstlight.offline.running import Progress, as_prompts, one_each
 from firstlight.offline.session import Session, tokenization
 from firstlight.offline.streams import Stream
 from firstlight.outputs import BeamSearchOutput, RequestOutput
-from firstlight.readers import Integer, Maybe, OneOf
-from firstlight.sampling_params import BeamSearchParams, SamplingParams, read_field
+from firstlight.readers import Integer, Maybe, OneOf, read_field
+from firstlight.sampling_params import BeamSearchParams, SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from firstlight.readers import Boolean, Integer, Maybe, Reader, Text
-from firstlight.sampling_params import read_field
+from firstlight.readers import Boolean, Integer, Maybe, Reader, Text, read_field
 
 _READERS: dict[str, Reader] = {
     "use_activation": Maybe(Boolean()),

@@ -1,7 +1,7 @@
 """Readers check one setting's value and convert it to its type.
 
 `read` takes a Python or JSON value and `parse` takes command-line text. Both raise `ValueError`,
-and the caller words the error from `expects`.
+and the error is worded from `expects`: by `read_field` for a request, and by `Option` for a flag.
 """
 
 import json
@@ -16,6 +16,9 @@ from fractions import Fraction
 from itertools import islice
 from typing import Any
 
+from firstlight.exceptions import ValidationError
+from firstlight.log import quote
+
 
 class Reader(ABC):
     @property
@@ -28,6 +31,16 @@ class Reader(ABC):
 
     def parse(self, text: str) -> Any:
         return self.read(text)
+
+
+def read_field(name: str, reader: Reader, value: object) -> Any:
+    """Read one field of a request, or refuse the request by the field's name."""
+    try:
+        return reader.read(value)
+    except ValueError:
+        raise ValidationError(
+            f"`{name}` must be {reader.expects}, not {quote(value)}", param=name.partition(".")[0]
+        ) from None
 
 
 def _require(condition: bool) -> None:

@@ -6,8 +6,7 @@ from enum import Enum
 from typing import Any
 
 from firstlight.exceptions import ValidationError
-from firstlight.log import quote
-from firstlight.readers import Boolean, Integer, ListOf, Maybe, Number, Reader, Text
+from firstlight.readers import Boolean, Integer, ListOf, Maybe, Number, Reader, Text, read_field
 
 MAX_N = 16384
 MAX_BEAM_WIDTH = 256
@@ -64,16 +63,6 @@ _READERS: dict[str, Reader] = {
     "bad_words": Maybe(ListOf(Text(1024), 4096)),
     "thinking_token_budget": Maybe(Integer(-1)),
 }
-
-
-def read_field(name: str, reader: Reader, value: object) -> Any:
-    """Read one field of a request, or refuse the request by the field's name."""
-    try:
-        return reader.read(value)
-    except ValueError:
-        raise ValidationError(
-            f"`{name}` must be {reader.expects}, not {quote(value)}", param=name.partition(".")[0]
-        ) from None
 
 
 @dataclass

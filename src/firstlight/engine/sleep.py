@@ -12,8 +12,7 @@ from contextlib import ExitStack, contextmanager
 from firstlight.engine.client import EngineClient
 from firstlight.exceptions import FirstlightError
 from firstlight.log import logger
-from firstlight.readers import Integer, ListOf, Maybe, OneOf
-from firstlight.sampling_params import read_field
+from firstlight.readers import Integer, ListOf, Maybe, OneOf, read_field
 
 _DRAIN_POLL_S = 0.02
 _MODES = OneOf("abort", "wait", "keep")

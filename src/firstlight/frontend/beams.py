@@ -18,8 +18,8 @@ from firstlight.engine.replicas import Replicas
 from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.generation import Generation
 from firstlight.plan import FinishReason, Job, Scores, TokenScore, Update
-from firstlight.readers import Integer
-from firstlight.sampling_params import MAX_BEAM_WIDTH, SamplingParams, read_field
+from firstlight.readers import Integer, read_field
+from firstlight.sampling_params import MAX_BEAM_WIDTH, SamplingParams
 
 # Beams are ranked by the model's own logprobs, which none of these would change.
 _UNUSABLE = (

@@ -16,7 +16,8 @@ from firstlight.frontend.pooling import Pooler
 from firstlight.frontend.prompts import Prompt, PromptReader
 from firstlight.log import format_bytes, logger
 from firstlight.plan import Update
-from firstlight.sampling_params import LENGTH_PENALTY, SamplingParams, read_field
+from firstlight.readers import read_field
+from firstlight.sampling_params import LENGTH_PENALTY, SamplingParams
 
 OutputListener = Callable[[Choice, Output], None]
 _PLAIN = Handling()

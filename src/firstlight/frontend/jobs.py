@@ -14,8 +14,8 @@ from firstlight.frontend.grammars import Grammars
 from firstlight.frontend.model_info import ModelInfo
 from firstlight.frontend.prompts import Prompt, PromptReader
 from firstlight.plan import Job, Sampling, pack_tokens
-from firstlight.readers import Integer
-from firstlight.sampling_params import SamplingParams, read_field
+from firstlight.readers import Integer, read_field
+from firstlight.sampling_params import SamplingParams
 from firstlight.thinking import Thinking
 
 

@@ -16,8 +16,7 @@ from firstlight.frontend.model_info import ModelInfo
 from firstlight.frontend.tokenizer import ESCAPE, Tokenizer
 from firstlight.log import logger, quote
 from firstlight.plan import Medium
-from firstlight.readers import Integer, JsonObject, Maybe, OneOf, Text
-from firstlight.sampling_params import read_field
+from firstlight.readers import Integer, JsonObject, Maybe, OneOf, Text, read_field
 from firstlight.thinking import Thinking
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "cache_salt")

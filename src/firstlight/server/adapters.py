@@ -20,8 +20,7 @@ from firstlight.frontend.model_info import ModelInfo
 from firstlight.frontend.peft import read_adapter
 from firstlight.log import format_bytes, logger, quote
 from firstlight.plan import Adapter
-from firstlight.readers import Text
-from firstlight.sampling_params import read_field
+from firstlight.readers import Text, read_field
 from firstlight.server.body import Bodies
 from firstlight.server.errors import HttpError
 

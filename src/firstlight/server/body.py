@@ -28,6 +28,20 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed b
 Body = TypeVar("Body", bound=msgspec.Struct)
 
 
+async def arriving(request: Request, silence_s: float) -> AsyncIterator[bytes]:
+    """The pieces of any body, each of which must come within `silence_s` of the last."""
+    pieces = request.stream()
+    try:
+        while True:
+            async with asyncio.timeout(silence_s):
+                piece = await anext(pieces, None)
+            if piece is None:
+                return
+            yield piece
+    except TimeoutError:
+        raise HttpError(408, f"nothing more of the body came for {silence_s:g} s") from None
+
+
 class JsonGauge:
     """Measures JSON text that comes in pieces, at the speed of `bytes` methods."""
 
@@ -102,19 +116,14 @@ class Bodies:
 
     async def _receive(self, request: Request, body: bytearray) -> None:
         gauge = JsonGauge()
-        try:
-            async with asyncio.timeout(self._timeout_s) as silence:
-                async for piece in request.stream():
-                    silence.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
-                    body += piece
-                    self._bytes_held += len(piece)
-                    self._check_size(len(body))
-                    if self._bytes_held > self._max_bytes_held:
-                        raise HttpError(503, "the server is reading too many large requests", headers=RETRY)
-                    gauge.push(piece)
-                    gauge.check()
-        except TimeoutError:
-            raise HttpError(408, f"nothing more of the body came for {self._timeout_s:g} s") from None
+        async for piece in arriving(request, self._timeout_s):
+            body += piece
+            self._bytes_held += len(piece)
+            self._check_size(len(body))
+            if self._bytes_held > self._max_bytes_held:
+                raise HttpError(503, "the server is reading too many large requests", headers=RETRY)
+            gauge.push(piece)
+            gauge.check()
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

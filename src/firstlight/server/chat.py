@@ -8,9 +8,9 @@ from firstlight.frontend.generation import Choice, Output
 from firstlight.frontend.messages import text_of
 from firstlight.frontend.parsers import Arguments, CallStart, Content, Event, Reasoning
 from firstlight.server.choices import ChoicesReply
-from firstlight.server.errors import Json
 from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest, Turn
+from firstlight.server.wire import Json
 
 
 class ChatReply(ChoicesReply):

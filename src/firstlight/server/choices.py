@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 from firstlight.frontend.generation import Choice, Generation, Output
 from firstlight.frontend.logprobs import as_logprobs
-from firstlight.server.errors import HttpError, Json
-from firstlight.server.reply import Reply, encode_event, finite
+from firstlight.server.errors import HttpError
+from firstlight.server.reply import Reply
 from firstlight.server.requests import GenerationRequest, StreamOptions
 from firstlight.server.service import Service
+from firstlight.server.wire import DONE, Json, encode_event, finite
 
 
 class ChoicesReply(Reply):
@@ -60,7 +61,7 @@ class ChoicesReply(Reply):
             last = encode_event(error.body)
         elif self._final_usage:
             last = encode_event(self._chunk_head | {"choices": [], "usage": self._usage()})
-        return last + b"data: [DONE]\n\n"
+        return last + DONE
 
     def _head(self, kind: str) -> Json:
         return {"id": self.id, "object": kind, "created": self.created, "model": self.model}

@@ -8,10 +8,9 @@ from firstlight.frontend.detokenizer import Detokenizer
 from firstlight.frontend.generation import Choice, Generation, Handling, Output
 from firstlight.plan import Scores
 from firstlight.server.choices import ChoicesReply
-from firstlight.server.errors import Json
-from firstlight.server.reply import finite
 from firstlight.server.requests import GenerationRequest
 from firstlight.server.service import Service
+from firstlight.server.wire import Json, finite
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

@@ -7,10 +7,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from firstlight.readers import OneOf
-from firstlight.sampling_params import read_field
-from firstlight.server.errors import JsonResponse
+from firstlight.readers import OneOf, read_field
 from firstlight.server.service import Service
+from firstlight.server.wire import JsonResponse
 
 
 class _Development:

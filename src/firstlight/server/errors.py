@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
-import msgspec
 from starlette.responses import Response
 
 from firstlight.exceptions import FirstlightError, ValidationError
+from firstlight.server.wire import Json, JsonResponse
 
-Json = dict[str, Any]
 RETRY = {"Retry-After": "1"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -23,13 +21,6 @@ _ANTHROPIC_TYPES = {
 
 def is_anthropic(path: str) -> bool:
     return f"{path}/".startswith("/v1/messages/")
-
-
-class JsonResponse(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return msgspec.json.encode(content)
 
 
 class HttpError(Exception):

@@ -9,6 +9,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from firstlight.server.errors import RETRY, HttpError
+from firstlight.server.wire import wait_for_disconnect
 
 _THREADS = 32  # most of them wait: for a URL, or for their turn to decode
 _MAX_REQUESTS = 1024
@@ -29,8 +30,7 @@ class MediaWork:
         future = self._pool.submit(work, abandoned)
 
         async def watch() -> None:
-            while (await http.receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(http.receive)
             abandoned.set()
             future.cancel()  # if it has not begun
 

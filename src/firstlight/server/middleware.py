@@ -22,7 +22,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from firstlight.config.server_options import ServerOptions
 from firstlight.exceptions import OptionError
 from firstlight.log import logger, quote
-from firstlight.server.errors import HttpError, JsonResponse, is_anthropic
+from firstlight.server.errors import HttpError, is_anthropic
+from firstlight.server.wire import JsonResponse
 
 MAX_HEADER_BYTES = 64 * 2**10
 _METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")  # others are counted together, which bounds the series

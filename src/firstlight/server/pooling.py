@@ -3,6 +3,7 @@
 import base64
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -15,11 +16,11 @@ from firstlight.frontend.pooling import Reading, Result, generations_of
 from firstlight.frontend.prompts import Tokenization
 from firstlight.log import quote
 from firstlight.pooling_params import PoolingParams
-from firstlight.server.errors import Json
 from firstlight.server.reply import WholeReply
 from firstlight.server.requests import QueuedRequest
 from firstlight.server.service import MAX_EXPANDED_BYTES, Service
 from firstlight.server.turn import ChatRequest
+from firstlight.server.wire import Json
 
 _MAX_VALUES = MAX_EXPANDED_BYTES // 4  # tokens in a request's jobs, and numbers in their results
 _Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -79,13 +80,8 @@ class ClassifyRequest(_Request, kw_only=True):
             return [self.input] if isinstance(self.input, str) or isinstance(self.input[0], int) else self.input
         if self.input is not None:
             raise ValidationError("only one of `input` and `messages` may be given", param="input")
-        chat = ChatRequest(
-            messages=self.messages,
-            add_generation_prompt=bool(self.add_generation_prompt),
-            continue_final_message=self.continue_final_message,
-            chat_template=self.chat_template,
-            chat_template_kwargs=self.chat_template_kwargs,
-        ).chat(service, None)
+        chat = ChatRequest.like(self).chat(service, None)
+        chat = replace(chat, add_generation_prompt=bool(self.add_generation_prompt))  # off unless asked for
         return [service.frontend.prompts.expand_chat(chat)]
 
 

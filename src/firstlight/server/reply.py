@@ -1,7 +1,6 @@
 """Runs a generating request and sends its reply, whole or as server-sent events. A protocol says how those look."""
 
 import asyncio
-import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from typing import ClassVar
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -18,23 +16,13 @@ from firstlight.exceptions import FirstlightError
 from firstlight.frontend.generation import Choice, Generation, Output
 from firstlight.log import logger
 from firstlight.plan import Scores, TokenScore
-from firstlight.readers import Integer, Maybe, Text
-from firstlight.sampling_params import read_field
-from firstlight.server.errors import HttpError, Json, JsonResponse
+from firstlight.readers import Integer, Maybe, Text, read_field
+from firstlight.server.admission import Demand
+from firstlight.server.errors import HttpError
 from firstlight.server.requests import GenerationRequest, QueuedRequest
 from firstlight.server.running import Run
 from firstlight.server.service import Service
-
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the events back
-]
-
-
-def finite(logprob: float) -> float:
-    """JSON has neither infinity nor NaN."""
-    return -9999.0 if math.isnan(logprob) else max(logprob, -9999.0)
+from firstlight.server.wire import WAITING, EventStream, Json, JsonResponse, finite
 
 
 class WholeReply(ABC):
@@ -69,7 +57,7 @@ class WholeReply(ABC):
     def admitted(self, scope: Scope) -> Iterator[Run]:
         """Holds the request's place in the queue, or refuses it."""
         options = self.service.options
-        with self.service.admit(self.generations, self.conversation_bytes):
+        with self.service.admission.hold(Demand.of(self.generations, self.conversation_bytes)):
             for prompt in (generation.prompt for generation in self.generations if options.enable_log_requests):
                 logger.info("%r asks %r", self.id, (prompt.text or prompt.token_ids)[: options.max_log_len])
             yield Run(self.service, self.generations, scope["arrived_at"])
@@ -112,7 +100,7 @@ class Reply(WholeReply):
 
     def waiting(self) -> bytes:
         """What a stream sends after a long silence."""
-        return b": waiting\n\n"
+        return WAITING
 
     def token_name(self, token_id: int) -> str:
         tokenizer = self.service.frontend.tokenizer
@@ -128,9 +116,12 @@ class Reply(WholeReply):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self.admitted(scope) as run:
-            await (self._stream(run, receive, send) if self._request.stream else self._whole(run, scope, receive, send))
+            if self._request.stream:
+                await self._stream(run, receive, EventStream(send))
+            else:
+                await self._whole(run, scope, receive, send)
 
-    async def _stream(self, run: Run, receive: Receive, send: Send) -> None:
+    async def _stream(self, run: Run, receive: Receive, stream: EventStream) -> None:
         options = self.service.options
         interval, patience_s = self._interval or options.stream_interval, options.sse_keep_alive_interval
         unsent: defaultdict[Choice, Output] = defaultdict(Output)
@@ -144,9 +135,9 @@ class Reply(WholeReply):
             self.num_output_tokens += len(unsent[choice].token_ids)
             yield from self.events(choice, unsent.pop(choice))
 
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await stream.open()
         if opening := self.opening():
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
+            await stream.write(opening)
         written_at = time.monotonic()
         try:
             async with aclosing(run.additions(receive, patience_s)) as batches:
@@ -154,19 +145,15 @@ class Reply(WholeReply):
                     body = b"".join(event for addition in additions for event in events(*addition))
                     # A parser can hold text back for as long as a proxy is willing to wait.
                     if body or not additions or 0 < patience_s <= time.monotonic() - written_at:
-                        await send({"type": "http.response.body", "body": body or self.waiting(), "more_body": True})
+                        await stream.write(body or self.waiting())
                         written_at = time.monotonic()
             last = self.closing(None)
         except ClientDisconnect:
             last = b""
         except FirstlightError as error:
             last = self.closing(HttpError.of(error))
-        await send({"type": "http.response.body", "body": last})
+        await stream.close(last)
 
     def _entry(self, score: TokenScore) -> Json:
         data = self.service.frontend.prompts.require_tokenizer("logprobs").token_bytes(score.token_id)
         return {"token": self.token_name(score.token_id), "logprob": finite(score.logprob), "bytes": list(data)}
-
-
-def encode_event(data: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"

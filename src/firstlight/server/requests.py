@@ -11,7 +11,7 @@ from firstlight.exceptions import ValidationError
 from firstlight.frontend.prompts import Tokenization
 from firstlight.log import quote
 from firstlight.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 _GUIDED = ("json", "regex", "choice", "grammar")
 _STRUCTURED_KEYS = [field.name for field in dataclasses.fields(StructuredOutputsParams)]

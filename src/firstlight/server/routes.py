@@ -24,11 +24,11 @@ from firstlight.server.dialects.request import Dialect
 from firstlight.server.dialects.responses import ResponsesReply, count_input_tokens
 from firstlight.server.dialects.responses_request import ResponsesRequest
 from firstlight.server.dialects.responses_routes import stored_response_routes
-from firstlight.server.errors import JsonResponse
 from firstlight.server.openapi.document import document
 from firstlight.server.service import Service
 from firstlight.server.tokenization import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from firstlight.server.turn import ChatRequest
+from firstlight.server.wire import JsonResponse
 from firstlight.version import __version__
 
 VLLM_VERSION = "0.32.0"  # the release whose interfaces are followed; clients choose features by it
@@ -58,7 +58,7 @@ class _Routes:
         return JsonResponse({"version": VLLM_VERSION, "firstlight": __version__})
 
     async def load(self, _: Request) -> Response:
-        return JsonResponse({"server_load": self._service.num_requests})
+        return JsonResponse({"server_load": self._service.admission.num_requests})
 
     async def metrics(self, _: Request) -> Response:
         text = prometheus_client.generate_latest(self._service.metrics.registry)
@@ -95,7 +95,7 @@ class _Routes:
     async def post(self, http: Request) -> ASGIApp:
         service, (shape, answer) = self._service, _POSTS[http.scope["path"]]
         if issubclass(shape, requests.QueuedRequest | Dialect):
-            service.check_room()  # before any work is spent on it
+            service.admission.refuse_if_full()
 
         def prepare(body: bytes) -> ASGIApp | requests.Request:
             """A request with media comes back unanswered, for other threads to go on with."""
@@ -115,7 +115,7 @@ class _Routes:
             if not isinstance(prepared, requests.Request):
                 return prepared
             if isinstance(prepared, requests.GenerationRequest):
-                service.check_room(media_bytes=1)
+                service.admission.refuse_if_full(for_media=True)
             return await service.media_work.run(http, partial(answer, service, prepared))
 
 

@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
             self._connections.drop_stalled()
         if counter % (_TICKS_PER_SECOND * _REPORT_S) == 0 and self.service:
             self.service.metrics.log_figures()
-        now, num_requests = time.monotonic(), self.service.num_requests if self.service else 0
+        now, num_requests = time.monotonic(), self.service.admission.num_requests if self.service else 0
         if self._ended_at is None:
             drained = self._deadline is not None and (not num_requests or now >= self._deadline)
             if not drained and self._status.failure is None:

@@ -10,6 +10,7 @@ from starlette.types import Receive
 from firstlight.frontend.generation import Choice, Generation, Output
 from firstlight.server.metrics import Times
 from firstlight.server.service import Service
+from firstlight.server.wire import wait_for_disconnect
 
 Addition = tuple[Choice, Output]
 
@@ -37,8 +38,7 @@ class Run:
                 loop.call_soon_threadsafe(queue.put_nowait, (choice, delta, time.monotonic()))
 
         async def watch() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(receive)
             queue.put_nowait(None)
 
         watcher = asyncio.create_task(watch())

@@ -1,8 +1,7 @@
-"""What the routes share: the model, its names, and the count of work in hand."""
+"""What the routes share: the model and its names, and the server's own checks of a request."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,8 +17,9 @@ from firstlight.log import quote
 from firstlight.plan import Adapter
 from firstlight.sampling_params import SamplingParams
 from firstlight.server.adapters import AdapterGauge, ServedAdapters
+from firstlight.server.admission import Admission, Demand
 from firstlight.server.dialects.responses_store import ResponseStore
-from firstlight.server.errors import RETRY, HttpError
+from firstlight.server.errors import HttpError
 from firstlight.server.media_work import MediaWork
 from firstlight.server.metrics import Metrics
 from firstlight.server.requests import GenerationRequest
@@ -27,7 +27,6 @@ from firstlight.server.status import Status
 from firstlight.server.tools import ToolPolicy
 
 MAX_EXPANDED_BYTES = 64 * 2**20  # a request's prompts and options, times `n`
-_QUEUED_STORES = 16  # the conversations that wait to be stored, as a multiple of the store's size
 _MOST_LISTED = 20  # adapters, in an error
 
 
@@ -47,11 +46,7 @@ class Service:
         self.media_work = MediaWork()
         self.responses = ResponseStore(options.responses_store_bytes if options.enable_responses_api_store else 0)
         self.started = int(time.time())
-        self.num_requests = 0
-        self._num_sequences = 0
-        self._num_tokens = 0
-        self._media_bytes = 0
-        self._conversation_bytes = 0
+        self.admission = Admission(options, status, self.responses.max_bytes)
 
     def check_model(self, name: str | None) -> Adapter | None:
         """Returns the adapter, if that is what `name` is."""
@@ -93,58 +88,13 @@ class Service:
         generations, size = [], 0
         for prompt in prompts:
             generations.append(prepare(prompt, params, handling))
-            size += params.n * len(
-                msgpack.encode(structs.replace(generations[-1].choices[0].job, media=(), adapter=None))
-            )
+            bare = structs.replace(generations[-1].choices[0].job, media=(), adapter=None)
+            size += params.n * len(msgpack.encode(bare))
             if size > MAX_EXPANDED_BYTES:
                 raise _too_many_choices(MAX_EXPANDED_BYTES)
-        if params.n > 1 and _media_bytes(generations) > self.options.max_queued_media_bytes:
+        if params.n > 1 and Demand.of(generations).media_bytes > self.options.max_queued_media_bytes:
             raise _too_many_choices(self.options.max_queued_media_bytes)
         return generations
-
-    def check_room(
-        self, num_sequences: int = 1, num_tokens: int = 1, media_bytes: int = 0, conversation_bytes: int = 0
-    ) -> None:
-        """An idle server takes any one request, so that a 503 always means that a retry can succeed."""
-        self.status.check()
-        options, most_stored = self.options, _QUEUED_STORES * self.responses.max_bytes
-        for what, held, more, limit in (
-            ("sequences", self._num_sequences, num_sequences, options.max_num_queued_reqs),
-            ("prompt tokens", self._num_tokens, num_tokens, options.max_num_queued_tokens),
-            ("bytes of media", self._media_bytes, media_bytes, options.max_queued_media_bytes),
-            ("bytes of conversations to store", self._conversation_bytes, conversation_bytes, most_stored),
-        ):
-            if held and more and held + more > limit:
-                raise HttpError(
-                    503, f"the server is full: it holds {held} {what}, and the limit is {limit}", headers=RETRY
-                )
-
-    def admit(self, generations: Sequence[Generation], conversation_bytes: int) -> AbstractContextManager[None]:
-        sequences = sum(len(each.choices) for each in generations)
-        tokens = sum(len(each.choices) * len(each.prompt.token_ids) for each in generations)
-        return self.hold(sequences, tokens, _media_bytes(generations), conversation_bytes)
-
-    @contextmanager
-    def hold(self, sequences: int, tokens: int, media_bytes: int, conversation_bytes: int = 0) -> Iterator[None]:
-        """Counts a request against the limits of the queue, or refuses it."""
-        self.check_room(sequences, tokens, media_bytes, conversation_bytes)
-        self._count(1, sequences, tokens, media_bytes, conversation_bytes)
-        try:
-            yield
-        finally:
-            self._count(-1, -sequences, -tokens, -media_bytes, -conversation_bytes)
-
-    def _count(self, requests: int, sequences: int, tokens: int, media_bytes: int, conversation_bytes: int) -> None:
-        self.num_requests += requests
-        self._num_sequences += sequences
-        self._num_tokens += tokens
-        self._media_bytes += media_bytes
-        self._conversation_bytes += conversation_bytes
-
-
-def _media_bytes(generations: Sequence[Generation]) -> int:
-    """Each choice's job carries its own copy to the engine."""
-    return sum(len(each.choices) * len(medium.data) for each in generations for medium in each.prompt.media)
 
 
 def _too_many_choices(max_bytes: int) -> ValidationError:

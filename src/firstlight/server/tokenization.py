@@ -4,10 +4,10 @@ import threading
 
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.detokenizer import Detokenizer
-from firstlight.server.errors import Json, JsonResponse
 from firstlight.server.requests import Request
 from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest
+from firstlight.server.wire import Json, JsonResponse
 
 MAX_CHARACTERS = 2**23  # tokenizing takes many times the memory of the text
 
@@ -36,9 +36,7 @@ def tokenize(service: Service, request: TokenizeRequest, abandoned: threading.Ev
         raise ValidationError("exactly one of `prompt` and `messages` is needed", param="prompt")
     tokenizer, text = prompts.require_tokenizer("prompt"), request.prompt
     if text is None:
-        shared = set(request.__struct_fields__) & set(ChatRequest.__struct_fields__)
-        as_chat = ChatRequest(**{name: getattr(request, name) for name in shared})
-        text = prompts.expand_chat(as_chat.chat(service, abandoned))
+        text = prompts.expand_chat(ChatRequest.like(request).chat(service, abandoned))
     add = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
     tokens = _encode(service, text, add_special_tokens=add)
     return JsonResponse(

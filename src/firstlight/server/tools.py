@@ -12,7 +12,7 @@ from firstlight.frontend.model_info import ModelInfo, check_parser_name
 from firstlight.frontend.parsers import REQUIRED_CALLS, TOOL_FORMATS, ToolFormat, detect_tool_format, named_call
 from firstlight.log import quote
 from firstlight.sampling_params import StructuredOutputsParams
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 MAX_TOOLS = 1024
 _WITH_GRAMMAR = [name for name, tool_format in TOOL_FORMATS.items() if tool_format.syntax]

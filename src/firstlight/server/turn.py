@@ -8,12 +8,11 @@ from firstlight.frontend.chat_template import Chat
 from firstlight.frontend.generation import Choice, Handling, Output
 from firstlight.frontend.media.parts import MediaRequest
 from firstlight.frontend.parsers import Event, Reasoning, ReplyParser
-from firstlight.readers import Integer, Maybe
-from firstlight.sampling_params import read_field
-from firstlight.server.errors import Json
-from firstlight.server.requests import GenerationRequest
+from firstlight.readers import Integer, Maybe, read_field
+from firstlight.server.requests import GenerationRequest, Request
 from firstlight.server.service import Service
 from firstlight.server.tools import ToolChoice
+from firstlight.server.wire import Json
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -36,6 +35,12 @@ class ChatRequest(GenerationRequest, kw_only=True):
     functions: Any = None
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
+
+    @classmethod
+    def like(cls, request: Request) -> "ChatRequest":
+        """With the fields that another route's request has under the same names."""
+        shared = set(request.__struct_fields__) & set(cls.__struct_fields__)
+        return cls(**{name: getattr(request, name) for name in shared})
 
     def chat(self, service: Service, abandoned: threading.Event | None, *, with_tools: bool = True) -> Chat:
         self.refuse("functions")

@@ -24,8 +24,7 @@ from firstlight.frontend.media.parts import MediaRequest, Part
 from firstlight.frontend.media.processor import Prepared, Processor
 from firstlight.inputs import MediaKind
 from firstlight.log import quote
-from firstlight.readers import JsonObject, Maybe
-from firstlight.sampling_params import read_field
+from firstlight.readers import JsonObject, Maybe, read_field
 
 _URLS_AHEAD = 4  # of one request, so that it leaves threads for others
 _MAX_DECODING = 8  # at once: each may hold a whole file's pixels or samples

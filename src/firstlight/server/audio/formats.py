@@ -9,8 +9,7 @@ from starlette.responses import Response
 
 from firstlight.frontend.transcription import Segment
 from firstlight.server.audio.hearing import Hearing
-from firstlight.server.errors import Json, JsonResponse
-from firstlight.server.reply import finite
+from firstlight.server.wire import Json, JsonResponse, finite
 
 _FRAMES_PER_SECOND = 100  # the unit of `seek`
 

@@ -15,6 +15,7 @@ from firstlight.frontend.generation import Generation, Output
 from firstlight.frontend.transcription import Segment, Transcription
 from firstlight.server.running import Run
 from firstlight.server.service import Service
+from firstlight.server.wire import wait_for_disconnect
 
 # Enough to share each pass over the weights, and few enough that a later request does not wait for an hour of sound.
 MAX_WINDOWS_AT_ONCE = 8
@@ -112,8 +113,7 @@ class Hearing:
 
 
 async def _watch(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await wait_for_disconnect(receive)
     raise ClientDisconnect
 
 

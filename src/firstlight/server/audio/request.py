@@ -6,10 +6,10 @@ from typing import Any
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.transcription import Order, Task, Transcription
 from firstlight.log import quote
-from firstlight.readers import Integer, Maybe, OneOf
-from firstlight.sampling_params import SamplingParams, read_field
-from firstlight.server.errors import Json
+from firstlight.readers import Integer, Maybe, OneOf, read_field
+from firstlight.sampling_params import SamplingParams
 from firstlight.server.requests import Request
+from firstlight.server.wire import Json
 
 PLAIN_FORMATS = ("json", "text")
 FORMATS = (*PLAIN_FORMATS, "verbose_json", "diarized_json", "srt", "vtt")

@@ -15,14 +15,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.transcription import Task, Transcription, find_transcription
 from firstlight.log import logger, quote
+from firstlight.server.admission import Demand
 from firstlight.server.audio.formats import render
 from firstlight.server.audio.hearing import MAX_WINDOWS_AT_ONCE, Hearing
 from firstlight.server.audio.request import AudioRequest, gather_fields
 from firstlight.server.audio.upload import FILE, Uploads
 from firstlight.server.body import Bodies
-from firstlight.server.errors import HttpError, Json
-from firstlight.server.reply import STREAM_HEADERS, encode_event
+from firstlight.server.errors import HttpError
 from firstlight.server.service import Service
+from firstlight.server.wire import DONE, WAITING, EventStream, Json, encode_event
 
 if TYPE_CHECKING:
     from firstlight.frontend.media.items import Sound
@@ -46,7 +47,7 @@ class AudioRoutes:
                 param=FILE,
                 hint="serve one that does, such as `openai/whisper-base`",
             )
-        service.check_room(media_bytes=1)  # before any work is spent on it
+        service.admission.refuse_if_full(for_media=True)
         async with self._uploads.read(http) as (fields, data):
             request = self._bodies.decode(msgspec.json.encode(gather_fields(fields)), AudioRequest)
             if service.check_model(request.model) is not None:
@@ -92,12 +93,16 @@ class _Reply:
         sequences = min(len(transcription.spans), MAX_WINDOWS_AT_ONCE)
         patience_s = options.sse_keep_alive_interval if self._request.stream else 0
         # The samples are held to the end, and what the model is given of them takes at most as much again.
-        with closing(transcription), self._service.hold(sequences, 0, 2 * transcription.sound.samples.nbytes):
+        demand = Demand(sequences, media_bytes=2 * transcription.sound.samples.nbytes)
+        with closing(transcription), self._service.admission.hold(demand):
             if options.enable_log_requests:
                 prompt = self._request.prompt[: options.max_log_len]
                 logger.info("%r asks to %s with the prompt %r", self._id, transcription.order.task, prompt)
             async with aclosing(hearing.texts(receive, patience_s)) as texts:
-                await (self._stream(texts, send) if self._request.stream else self._whole(texts, scope, receive, send))
+                if self._request.stream:
+                    await self._stream(texts, EventStream(send))
+                else:
+                    await self._whole(texts, scope, receive, send)
         if options.enable_log_outputs:
             logger.info("%r got %r", self._id, hearing.text[: options.max_log_len])
 
@@ -106,13 +111,13 @@ class _Reply:
             pass
         await (await asyncio.to_thread(render, self._request.response_format, self._hearing))(scope, receive, send)
 
-    async def _stream(self, texts: AsyncGenerator[str, None], send: Send) -> None:
+    async def _stream(self, texts: AsyncGenerator[str, None], stream: EventStream) -> None:
         text = await anext(texts, None)  # a failure up to here still gets a status of its own
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await stream.open()
         try:
             while text is not None:
-                body = self._event({"type": "transcript.text.delta", "delta": text}, text) if text else b": waiting\n\n"
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                body = self._event({"type": "transcript.text.delta", "delta": text}, text) if text else WAITING
+                await stream.write(body)
                 text = await anext(texts, None)
             last = self._event({"type": "transcript.text.done", "text": self._hearing.text}, "", "stop")
             if self._request.stream_include_usage or self._service.options.enable_force_include_usage:
@@ -121,7 +126,7 @@ class _Reply:
             last = b""
         except FirstlightError as error:
             last = encode_event(HttpError.of(error).body)
-        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+        await stream.close(last + DONE)
 
     def _event(self, fields: Json, content: str, finish_reason: str | None = None) -> bytes:
         """Nothing in a request says whether OpenAI's shape or vLLM's is expected. Their keys differ, so it has both."""

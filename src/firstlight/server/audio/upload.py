@@ -1,6 +1,5 @@
 """Reads a multipart form with one file. Its limits apply while it arrives, and nothing is written to disk."""
 
-import asyncio
 import io
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ from starlette.requests import Request
 
 from firstlight.config.server_options import ServerOptions
 from firstlight.log import quote
+from firstlight.server.body import arriving
 from firstlight.server.errors import RETRY, HttpError
 
 FILE = "file"
@@ -109,14 +109,9 @@ class Uploads:
                 form.close()
 
     async def _receive(self, request: Request, form: Form) -> None:
-        try:
-            async with asyncio.timeout(self._timeout_s) as silence:
-                async for piece in request.stream():
-                    silence.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
-                    for start in range(0, len(piece), _SLICE_BYTES):
-                        self._push(form, piece[start : start + _SLICE_BYTES])
-        except TimeoutError:
-            raise HttpError(408, f"nothing more of the body came for {self._timeout_s:g} s") from None
+        async for piece in arriving(request, self._timeout_s):
+            for start in range(0, len(piece), _SLICE_BYTES):
+                self._push(form, piece[start : start + _SLICE_BYTES])
         if not form.is_complete:
             raise HttpError(400, "the multipart body ends before its last boundary")
 

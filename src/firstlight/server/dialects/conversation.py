@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from firstlight.exceptions import ValidationError
 from firstlight.log import quote
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 Piece = str | Json  # text, or a medium as a part of a chat message
 ORIGIN = "origin"  # in such a part: where the request has it

@@ -10,10 +10,11 @@ from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.messages_request import MessagesChat, carry
 from firstlight.server.dialects.parts import Part, PartsReply
 from firstlight.server.dialects.request import is_too_long, respelling
-from firstlight.server.errors import HttpError, Json, JsonResponse
+from firstlight.server.errors import HttpError
 from firstlight.server.service import Service
 from firstlight.server.tokenization import count_tokens
 from firstlight.server.turn import Turn
+from firstlight.server.wire import Json, JsonResponse
 
 _NAMES = {"stop": "stop_sequences", "response_format": "output_config.format", "required": "any"}
 _DELTAS = {  # by the kind of part: the type, and the key for the text

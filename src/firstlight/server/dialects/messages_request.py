@@ -11,10 +11,10 @@ from firstlight.log import quote
 from firstlight.server import tools
 from firstlight.server.dialects.conversation import Conversation, Piece, function, medium
 from firstlight.server.dialects.request import Dialect, new_conversation
-from firstlight.server.errors import Json
 from firstlight.server.requests import NamedSchema, ResponseFormat
 from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest, Effort
+from firstlight.server.wire import Json
 
 # Claude Code opens its system prompt with such a block. It differs in each request, so no prefix would be reused.
 _BILLING = "x-anthropic-billing-header"

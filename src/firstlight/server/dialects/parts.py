@@ -10,10 +10,10 @@ import msgspec
 
 from firstlight.frontend.generation import Choice, Output
 from firstlight.frontend.parsers import Arguments, CallStart, Reasoning
-from firstlight.server.errors import Json
-from firstlight.server.reply import Reply, encode_event
+from firstlight.server.reply import Reply
 from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest, Turn
+from firstlight.server.wire import Json, encode_event
 
 Kind = Literal["reasoning", "text", "call"]
 

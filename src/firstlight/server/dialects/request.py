@@ -9,10 +9,10 @@ from typing import Any
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.chat_template import Chat
 from firstlight.server.dialects.conversation import ORIGIN, Conversation
-from firstlight.server.errors import Json
 from firstlight.server.requests import Request
 from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest
+from firstlight.server.wire import Json
 
 _PROBE = [
     ("system", "probe-a"),

@@ -19,11 +19,12 @@ from firstlight.server.dialects.request import respelling
 from firstlight.server.dialects.responses_request import ResponsesChat
 from firstlight.server.dialects.responses_store import ID_BYTES, ID_PREFIX, Running, item_id
 from firstlight.server.dialects.responses_tools import custom_input
-from firstlight.server.errors import HttpError, Json, JsonResponse
+from firstlight.server.errors import HttpError
 from firstlight.server.running import Run
 from firstlight.server.service import Service
 from firstlight.server.tokenization import count_tokens
 from firstlight.server.turn import Turn
+from firstlight.server.wire import Json, JsonResponse
 
 _LOGGED_DIGITS = 8
 _NAMES = {

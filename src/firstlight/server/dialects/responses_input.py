@@ -8,7 +8,7 @@ from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.conversation import Conversation, Piece, medium
 from firstlight.server.dialects.responses_store import ResponseStore
 from firstlight.server.dialects.responses_tools import CUSTOM_KEY, convert, flat_name
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 
 class InputText(Struct, tag="input_text"):

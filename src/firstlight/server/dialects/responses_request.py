@@ -10,11 +10,11 @@ from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.request import Dialect, new_conversation
 from firstlight.server.dialects.responses_input import add_item, resolve
 from firstlight.server.dialects.responses_tools import Toolbox
-from firstlight.server.errors import Json
 from firstlight.server.requests import NamedSchema, ResponseFormat
 from firstlight.server.service import Service
 from firstlight.server.tokenization import count_tokens
 from firstlight.server.turn import ChatRequest, Effort
+from firstlight.server.wire import Json
 
 _LOGPROBS = "message.output_text.logprobs"
 

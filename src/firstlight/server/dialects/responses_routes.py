@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from firstlight.exceptions import ValidationError
 from firstlight.server.dialects.responses_store import ResponseStore
-from firstlight.server.errors import JsonResponse
+from firstlight.server.wire import JsonResponse
 
 _ID = "response_id"
 

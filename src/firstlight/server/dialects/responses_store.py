@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import msgspec
 
 from firstlight.log import quote
-from firstlight.server.errors import HttpError, Json
+from firstlight.server.errors import HttpError
+from firstlight.server.wire import Json
 
 ID_PREFIX = "resp_"
 ID_BYTES = 16  # whoever has a response's id can read its conversation

@@ -11,7 +11,7 @@ from firstlight.exceptions import ValidationError
 from firstlight.log import logger, quote
 from firstlight.server import tools
 from firstlight.server.dialects.conversation import function
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 CUSTOM_KEY = "input"  # a custom tool takes free text, and so is a function of this one string
 _CUSTOM_SCHEMA = {"type": "object", "properties": {CUSTOM_KEY: {"type": "string"}}, "required": [CUSTOM_KEY]}

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict
 
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 
 class ResponseUsage(TypedDict):

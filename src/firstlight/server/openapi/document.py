@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from firstlight.server.errors import Json, is_anthropic
+from firstlight.server.errors import is_anthropic
 from firstlight.server.openapi import pooling
 from firstlight.server.openapi.dialects import (
     AnthropicError,
@@ -15,6 +15,7 @@ from firstlight.server.openapi.dialects import (
     ModelResponse,
 )
 from firstlight.server.openapi.generation import ChatCompletion, Completion, Detokenized, Error, Tokens, Transcript
+from firstlight.server.wire import Json
 from firstlight.version import __version__
 
 _FILE = {"type": "object", "required": ["file"], "properties": {"file": {"type": "string", "format": "binary"}}}

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 
 class InputUsage(TypedDict):

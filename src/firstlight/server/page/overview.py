@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal
 
-from firstlight.server.errors import Json
+from firstlight.server.wire import Json
 
 if TYPE_CHECKING:
     from firstlight.frontend.model_info import ModelInfo

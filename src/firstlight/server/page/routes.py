@@ -8,10 +8,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from firstlight.server.errors import HttpError, Json, JsonResponse
+from firstlight.server.errors import HttpError
 from firstlight.server.page.files import file_routes
 from firstlight.server.page.overview import overview
 from firstlight.server.status import Status
+from firstlight.server.wire import Json, JsonResponse
 from firstlight.startup import Startup
 from firstlight.version import __version__
 
