@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from firstlight.kernels.cpu.tape import Tape
@@ -9,11 +10,14 @@ def test_replay_equals_eager(tiny_llama, kernels):
     assert replayed == eager
 
 
-def test_a_step_is_three_native_calls(tiny_llama, kernels, monkeypatch):
-    core, calls, native = new_core(tiny_llama, kernels), [], kernels._run
+@pytest.mark.parametrize(("num_steps", "calls_per_token"), [(1, 3), (16, 1)])
+def test_a_step_is_three_native_calls_and_a_pass_of_a_burst_one(
+    tiny_llama, kernels, monkeypatch, num_steps, calls_per_token
+):
+    core, calls, native = new_core(tiny_llama, kernels, num_scheduler_steps=num_steps), [], kernels._run
     monkeypatch.setattr(kernels, "_run", lambda *arguments: calls.append(native(*arguments)))
     run(core, job([5, 6, 7], max_tokens=4))
-    assert len(calls) == 4 * 3  # the layers, the logits, the draw
+    assert len(calls) == 3 + 3 * calls_per_token  # the prompt's: the layers, the logits, the draw
 
 
 def test_a_stray_torch_operation_disables_replay_with_one_line(kernels, caplog):
