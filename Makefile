@@ -8,7 +8,8 @@ GPU_WHEELS ?= av llguidance msgspec python-multipart starlette uvicorn
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SOURCES := pyproject.toml constraints.txt $(shell find csrc -type f)
+SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
+PROGRAMS := $(addprefix .venv/,aarch64-linux-gnu-g++ chromium espeak-ng qemu-aarch64)
 # In place of the caller's CXXFLAGS and the compiler's default CPU. Only the rungs, chosen at run time, ask for more.
 DIST_CXXFLAGS := -march=$(if $(filter x86_64,$(shell uname -m)),x86-64,armv8-a) -include '$(CURDIR)/csrc/old_symbols.h'
 
@@ -25,7 +26,7 @@ test test-full lint dist: export FIRSTLIGHT_REQUIRE_KERNELS = 1
 test: lint
 	$(PYTEST)
 
-test-full: lint .venv/full .venv/old-tools .venv/chromium .venv/espeak-ng
+test-full: lint .venv/full .venv/old-tools $(PROGRAMS)
 	$(PYTEST) -m "full or not full"
 
 # With that machine's own Python, torch and Triton. It installs nothing there, and uses no network.
@@ -83,6 +84,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --no-deps --upgrade --target $@.part triton==3.6.0 nvidia-cuda-nvcc-cu12==12.8.93
 	mv $@.part $@
 
-.venv/chromium .venv/espeak-ng: | $(BIN)/python
-	command -v $(@F) || { as=$$([ $$(id -u) = 0 ] || echo sudo); $$as apt-get update && $$as apt-get install -y $(@F); }
+.venv/qemu-aarch64: PACKAGE = qemu-user
+.venv/aarch64-linux-gnu-g++: PACKAGE = g++-aarch64-linux-gnu
+$(PROGRAMS): | $(BIN)/python
+	command -v $(@F) || { as=$$([ $$(id -u) = 0 ] || echo sudo); $$as apt-get update && $$as apt-get install -y $(or $(PACKAGE),$(@F)); }
 	touch $@
