@@ -11,6 +11,7 @@ from pathlib import Path
 from firstlight.kernels.cpu.library import load_library
 
 _FOLDER = Path(__file__).parent
+CMAKE = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
 
 HERE = [rung for rung in load_library().rungs if load_library().runs_here(rung)]
 # The rungs that this CPU lacks run over a software stand-in for their few intrinsics.
@@ -24,8 +25,7 @@ HAS_TWO_DECODERS = {"avx2"}
 
 
 def build_library(folder, *options):
-    cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or "cmake"
     source = _FOLDER.parents[1] / "csrc"
-    subprocess.run([cmake, "-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
-    subprocess.run([cmake, "--build", folder, "--parallel", "2"], check=True)
+    subprocess.run([CMAKE, "-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options], check=True)
+    subprocess.run([CMAKE, "--build", folder, "--parallel", "2"], check=True)
     return folder / "libfirstlight_kernels.so"
