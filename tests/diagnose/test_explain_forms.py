@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from firstlight.diagnose.catalogue import kinds
 from firstlight.diagnose.explain import explain_stream
 
 CASES = Path(__file__).with_name("cases")
@@ -100,7 +101,7 @@ def resaved(text, form):
 @pytest.mark.parametrize("form", FORMS)
 def test_composed_cases_are_explained_in_every_form(form, stride):
     paths = sorted(CASES.glob("*.log"))
-    assert len(paths) == 39
+    assert {path.stem for path in paths} == {*kinds(), "none", "truncated"}
     paths = paths if form == "plain" else paths[list(FORMS).index(form) % stride :: stride]
     found = {path.stem: explain_stream(resaved(path.read_bytes().decode(), form)).kind for path in paths}
     assert found == {path.stem: path.stem for path in paths}

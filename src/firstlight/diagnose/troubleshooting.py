@@ -22,6 +22,8 @@ docker logs NAME 2>&1 | firstlight explain
 kubectl logs --previous POD | firstlight explain --json
 ```
 
+The last two, and the commands in the fixes below, need Docker, a cluster or a failing GPU host, and have not been run.
+
 The exit status is 0 whenever a log was read, whatever it shows. Quoted lines lose their control characters and
 anything that looks like a secret.
 
