@@ -6,11 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from firstlight.config.declare import suggest
+from firstlight.cli.flags import CommandLine
+from firstlight.config.declare import Option
 from firstlight.diagnose.explain import Explanation, explain_stream
 from firstlight.diagnose.explain.render import as_json, as_text
 from firstlight.exceptions import OptionError
 from firstlight.log import quote
+from firstlight.readers import Boolean
 
 _HELP = """usage: firstlight explain [FILE|-] [--json]
 
@@ -25,16 +27,14 @@ def main(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_HELP)
         return
-    names = [argument for argument in arguments if argument != "--json"]
-    for name in names:
-        if name.startswith("-") and name != "-":
-            raise OptionError(f"{quote(name)} is not an option", hint=suggest(name, ["--json"]) or "see `--help`")
+    line = CommandLine(arguments, {"json": Option(False, Boolean())})
+    names = line.positionals
     if len(names) > 1:
         raise OptionError("`firstlight explain` reads one log", hint="join several with `cat A B | firstlight explain`")
     explanation = _explain(names[0] if names else "-")
     text = (
         as_json(explanation)
-        if "--json" in arguments
+        if line.values.get("json")
         else as_text(explanation, min(shutil.get_terminal_size().columns, 120))
     )
     encoding = sys.stdout.encoding or "utf-8"
