@@ -9,7 +9,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
-PROGRAMS := $(addprefix .venv/,aarch64-linux-gnu-g++ chromium espeak-ng qemu-aarch64)
+PROGRAMS := $(addprefix .venv/,aarch64-linux-gnu-g++ ccache chromium espeak-ng qemu-aarch64 systemd-analyze)
 # In place of the caller's CXXFLAGS and the compiler's default CPU. Only the rungs, chosen at run time, ask for more.
 DIST_CXXFLAGS := -march=$(if $(filter x86_64,$(shell uname -m)),x86-64,armv8-a) -include '$(CURDIR)/csrc/old_symbols.h'
 
@@ -85,6 +85,7 @@ $(BIN)/python:
 	mv $@.part $@
 
 .venv/qemu-aarch64: PACKAGE = qemu-user
+.venv/systemd-analyze: PACKAGE = systemd
 .venv/aarch64-linux-gnu-g++: PACKAGE = g++-aarch64-linux-gnu
 $(PROGRAMS): | $(BIN)/python
 	command -v $(@F) || { as=$$([ $$(id -u) = 0 ] || echo sudo); $$as apt-get update && $$as apt-get install -y $(or $(PACKAGE),$(@F)); }
