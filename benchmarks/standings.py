@@ -5,8 +5,9 @@
     standings.py results.json --llama-server PATH --ggufs FOLDER --limits ./limits
     standings.py results.json --chart docs/race.svg
 
-The folder has 135M-f16.gguf, 135M-Q8_0.gguf, 135M-Q4_0.gguf and the same for 360M. Each round of each pair is added to
-the results as it ends, so a run can be stopped and continued. The chart needs matplotlib.
+The folder has 135M-f16.gguf, 135M-bf16.gguf, 135M-Q8_0.gguf, 135M-Q4_0.gguf and the same for 360M. At 16 bits, each of
+llama.cpp's figures is that of its better type. Each round of each pair is added to the results as it ends, so a run can
+be stopped and continued. The chart needs matplotlib.
 """
 
 import argparse
@@ -22,11 +23,11 @@ from race import WORKLOADS, run
 
 # Layers, width of attention, weights in the layers, weights in the head.
 MODELS = {"135M": (30, 576, 106_168_320, 28_311_552), "360M": (32, 960, 314_572_800, 47_185_920)}
-# Our flags, llama.cpp's type, the ceiling of the products, and bytes per weight in the layers and in the head.
+# Our flags, llama.cpp's types, the ceiling of the products, and bytes per weight in the layers and in the head.
 WIDTHS = {
-    "16 bits": ("", "f16", "float32", 2, 2),
-    "int8": ("--quantization int8", "Q8_0", "int16", 66 / 64, 66 / 64),
-    "int4": ("--quantization int4", "Q4_0", "int8", 18 / 32, 66 / 64),
+    "16 bits": ("", ["f16", "bf16"], "bfloat16", 2, 2),
+    "int8": ("--quantization int8", ["Q8_0"], "int16", 66 / 64, 66 / 64),
+    "int4": ("--quantization int4", ["Q4_0"], "int8", 18 / 32, 66 / 64),
 }
 ADDRESS = "--host 127.0.0.1 --port {port}"
 
@@ -40,10 +41,11 @@ def ceilings(model: str, width: str, limits: dict[str, float]) -> dict[str, floa
     """Attention is in float32 at every width, and a quantized head has 8-bit weights and 16-bit inputs."""
     layers, attention, in_layers, in_head = MODELS[model]
     *_, products, layer_bytes, head_bytes = WIDTHS[width]
+    limits = {"bfloat16": limits["float32"]} | limits
 
     def seconds(start: int, end: int, sampled: int) -> float:
         contexts = sum(range(start + 1, end + 1))
-        head = sampled * 2 * in_head / limits["float32" if products == "float32" else "int16"]
+        head = sampled * 2 * in_head / limits["bfloat16" if products == "bfloat16" else "int16"]
         body = (end - start) * 2 * in_layers / limits[products]
         return body + head + 4 * layers * attention * contexts / limits["float32"]
 
@@ -57,26 +59,36 @@ def ceilings(model: str, width: str, limits: dict[str, float]) -> dict[str, floa
 
 
 def race_pair(model: str, width: str, seed: int, args: argparse.Namespace) -> dict:
-    flags, gguf, *_ = WIDTHS[width]
+    def race(command: str) -> dict[str, float]:
+        return run(f"{command} {ADDRESS}", list(WORKLOADS), args.repeats, seed)
+
+    flags, types, *_ = WIDTHS[width]
     ours = f"{sys.executable} -m firstlight serve HuggingFaceTB/SmolLM2-{model}-Instruct --served-model-name m {flags}"
-    threads = len(os.sched_getaffinity(0))
-    llama = f"{args.llama_server} -m {args.ggufs}/{model}-{gguf}.gguf -t {threads} -c 16384 -np 16 -kvu -fa on"
-    limits = read_limits(args.limits)
-    figures = [run(f"{command} {ADDRESS}", list(WORKLOADS), args.repeats, seed) for command in (ours, llama)]
-    return {"model": model, "width": width, "round": seed, "limits": limits, "ours": figures[0], "llama": figures[1]}
+    llama = f"{args.llama_server} -t {len(os.sched_getaffinity(0))} -c 16384 -np 16 -kvu -fa on -m {args.ggufs}/{model}"
+    result = {"model": model, "width": width, "round": seed, "limits": read_limits(args.limits), "ours": race(ours)}
+    return result | {"llama": {each: race(f"{llama}-{each}.gguf") for each in types}}
+
+
+def median_of(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {key: median(row[key] for row in rows) for key in rows[0]}
+
+
+def best_of(rows: list[dict[str, float]]) -> dict[str, float]:
+    return {key: (max if key in WORKLOADS else min)(row[key] for row in rows) for key in rows[0]}
 
 
 def medians(results: list[dict]) -> dict[tuple[str, str], dict[str, dict[str, float]]]:
     """The ceilings are from the median rates of the whole run."""
-    rates = {name: median(each["limits"][name] for each in results) for name in results[0]["limits"]}
+    rates = median_of([each["limits"] for each in results])
     rounds = defaultdict(list)
     for each in results:
         rounds[each["model"], each["width"]].append(each)
     return {
         pair: {
-            side: {key: median(row[side][key] for row in rows) for key in rows[0][side]} for side in ("ours", "llama")
+            "ours": median_of([row["ours"] for row in rows]),
+            "llama": best_of([median_of([row["llama"][each] for row in rows]) for each in rows[0]["llama"]]),
+            "ceiling": ceilings(*pair, rates),
         }
-        | {"ceiling": ceilings(*pair, rates)}
         for pair, rows in rounds.items()
     }
 

@@ -135,6 +135,7 @@ class Work {
       const int64_t row = part.first_row + offset;
       alignas(64) float sums[kMaxRows][kTotalsPitch];
       const Prefetch prefetch = prefetch_for(panel_bytes, part.panels, tile++, ceil_div(part.rows, kMaxRows));
+      for (int64_t r = 0; r < height; ++r) prefetch_outputs(m_, part.first_panel, part.panels, job_.out[row + r]);
       multiply({{x[row], x.stride}, height, depth(), panels, panel_bytes, part.panels, {sums[0], kTotalsPitch},
                 prefetch});
       for (int64_t r = 0; r < height; ++r) write_outputs(part, row + r, sums[r]);
