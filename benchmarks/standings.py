@@ -117,7 +117,7 @@ def draw(standings: dict, path: Path) -> None:
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(rows, [", ".join(pair) for pair in standings])
     panels[0].invert_yaxis()
-    panels[-1].legend(loc="lower right", frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 
 
