@@ -1,23 +1,23 @@
 """Offline inference from Python."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
 from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.chat_template import Chat
-from firstlight.frontend.generation import Generation, Handling
+from firstlight.frontend.generation import Generation
 from firstlight.frontend.media.parts import MediaRequest
-from firstlight.frontend.prompts import Prompt, Tokenization, in_prompt
+from firstlight.frontend.prompts import Tokenization, in_prompt
 from firstlight.inputs import PromptType
-from firstlight.log import quote
 from firstlight.lora.request import LoRARequest
 from firstlight.offline.arguments import EngineArgs, options_of
 from firstlight.offline.beams import as_beams, as_sampling_params
 from firstlight.offline.llm_engine import LLMEngine
 from firstlight.offline.pooling import PoolingMethods
+from firstlight.offline.preparing import Prepare, Read, prepare_generation, tokenization
 from firstlight.offline.running import Progress, as_prompts, one_each
-from firstlight.offline.session import Session, tokenization
+from firstlight.offline.session import Session
 from firstlight.offline.streams import Stream
 from firstlight.outputs import BeamSearchOutput, RequestOutput
 from firstlight.readers import Integer, Maybe, OneOf, read_field
@@ -129,15 +129,14 @@ class LLM(PoolingMethods):
 
     def _prepare(
         self,
-        readers: Sequence[Callable[[Tokenization], Prompt]],
-        how: Callable[..., Tokenization],
+        readers: Sequence[Read],
+        how: Tokenization,
         params: Params,
         priorities: Sequence[int] | None,
         lora_requests: Adapters,
         *,
-        prepare: Callable[[Prompt, SamplingParams, Handling], Generation] | None = None,
+        prepare: Prepare | None = None,
     ) -> Iterator[Generation | FirstlightError]:
-        prepare = prepare or self._frontend.prepare
         all_params = one_each(
             "sampling_params", self.get_default_sampling_params() if params is None else params, len(readers)
         )
@@ -146,12 +145,7 @@ class LLM(PoolingMethods):
         rows = zip(readers, all_params, all_priorities, all_adapters, strict=True)
         for index, (read, each, priority, lora_request) in enumerate(rows):
             try:
-                if not isinstance(each, SamplingParams):
-                    raise ValidationError(f"`sampling_params` must be SamplingParams, not {quote(each)}")
-                handling = Handling(priority, adapter=self._frontend.adapters.get(lora_request))
-                generation = prepare(read(how(max_tokens=each.max_tokens)), each.clone(), handling)
-                generation.lora_request = lora_request
-                yield generation
+                yield prepare_generation(self._frontend, read, how, each, priority, lora_request, prepare)
             except ValidationError as error:
                 yield in_prompt(error.with_traceback(None), index, len(readers))
 

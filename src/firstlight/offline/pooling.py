@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.pooling import Reading, Result, generations_of
 from firstlight.inputs import PromptType
+from firstlight.offline.preparing import tokenization
 from firstlight.offline.running import Progress, Running, as_prompts, one_each
-from firstlight.offline.session import tokenization
 from firstlight.outputs import (
     ClassificationOutput,
     ClassificationRequestOutput,
@@ -100,7 +100,7 @@ class PoolingMethods(Running):
 def reading_of(tokenization_kwargs: Tokenizing, lora_request: object) -> Reading:
     if lora_request:
         raise ValidationError("`lora_request` is not supported for embedding or classifying", param="lora_request")
-    return Reading(tokenization(tokenization_kwargs, add_special_tokens=True)())
+    return Reading(tokenization(tokenization_kwargs, add_special_tokens=True))
 
 
 def output_of(kind: type[_Output], request_id: str, result: Result, wrap: Callable[[Any], object]) -> _Output:

@@ -2,21 +2,17 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from firstlight.config.catalogue import for_llm
 from firstlight.config.vllm_config import ModelConfig, VllmConfig
 from firstlight.diagnose.report import Report
 from firstlight.engine.replicas import open_engine
-from firstlight.exceptions import FirstlightError, ValidationError
+from firstlight.exceptions import FirstlightError
 from firstlight.frontend.frontend import Frontend
 from firstlight.frontend.model_info import ModelInfo
-from firstlight.frontend.prompts import Tokenization
-from firstlight.log import quote, show_logs
-
-_TOKENIZATION_KEYS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+from firstlight.log import show_logs
 
 
 class Session:
@@ -90,13 +86,3 @@ class Blocking(Loaded):
 
     def is_sleeping(self) -> bool:
         return self._frontend.engine.sleep.is_sleeping
-
-
-def tokenization(given: Mapping[str, Any] | None, **defaults: Any) -> Callable[..., Tokenization]:
-    for key in (given or {}).keys() - set(_TOKENIZATION_KEYS):
-        raise ValidationError(
-            f"{quote(key)} in `tokenization_kwargs` is not supported",
-            param="tokenization_kwargs",
-            note=f"it may have {', '.join(_TOKENIZATION_KEYS)}",
-        )
-    return partial(Tokenization, **(defaults | dict(given or {})))

@@ -4,15 +4,16 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from firstlight.exceptions import FirstlightError, ValidationError
 from firstlight.frontend.frontend import Frontend
-from firstlight.frontend.generation import Choice, Generation, Handling, Output
+from firstlight.frontend.generation import Choice, Generation, Output
 from firstlight.frontend.logprobs import as_logprobs
 from firstlight.frontend.tokenizer import Tokenizer
 from firstlight.log import quote
-from firstlight.offline.session import tokenization
+from firstlight.offline.preparing import prepare_generation, tokenization
 from firstlight.outputs import CompletionOutput, Logprob, RequestOutput
 from firstlight.sampling_params import RequestOutputKind, SamplingParams
 
@@ -148,14 +149,9 @@ class Requests:
         priority: int,
     ) -> Stream:
         """It can take a while, and nothing runs until `submit`."""
-        if not isinstance(params, SamplingParams):
-            raise ValidationError(f"`sampling_params` must be SamplingParams, not {quote(params)}")
         frontend, how = self._frontend, tokenization(tokenization_kwargs, add_special_tokens=True)
-        read = frontend.prompts.read(prompt, how(max_tokens=params.max_tokens))
-        generation = frontend.prepare(
-            read, params.clone(), Handling(priority, adapter=frontend.adapters.get(lora_request))
-        )
-        generation.lora_request = lora_request
+        read = partial(frontend.prompts.read, prompt)
+        generation = prepare_generation(frontend, read, how, params, priority, lora_request)
         return Stream(request.id, generation, frontend.tokenizer)
 
     def submit(self, request: Request, stream: Stream, on_news: Callable[[], None]) -> None:
