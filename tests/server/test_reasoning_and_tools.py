@@ -130,5 +130,6 @@ def test_a_structural_tag_constrains_only_what_follows_its_trigger(client):
     )
     assert choice.message.content.startswith("Asking.")
     assert '"Oslo"' in choice.message.content
-    with pytest.raises(openai.BadRequestError, match="malformed"):
-        ask(client, response_format={"type": "structural_tag", "triggers": ["x"], "structures": [structure]})
+    for triggers, wrong in ((["x"], structure), ([""], structure), (None, structure), (["<"], structure | {"end": 1})):
+        with pytest.raises(openai.BadRequestError, match="malformed"):
+            ask(client, response_format={"type": "structural_tag", "triggers": triggers, "structures": [wrong]})

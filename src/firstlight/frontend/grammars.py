@@ -4,8 +4,10 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 from llguidance import grammar_from
 
 from firstlight.config.declare import suggest
@@ -23,6 +25,17 @@ _WHITESPACE = r"[ \t]{1,2}|\n{1,2}[ \t]{0,40}"
 _CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
 _DIGITS = {r"\d": "[0-9]", r"\D": "[^0-9]"}
 _SWITCHES = ("disable_any_whitespace", "disable_additional_properties", "enable_in_reasoning")
+
+
+class _Structure(msgspec.Struct):
+    begin: str
+    schema: Any
+    end: str
+
+
+class _StructuralTag(msgspec.Struct):
+    triggers: list[str]
+    structures: list[_Structure]
 
 
 def read_grammar_settings(given: Mapping[str, Any] | None) -> dict[str, bool]:
@@ -112,33 +125,11 @@ class Grammars:
 
     def _for_tags(self, text: str, param: str) -> str:
         check_size(text, param)
-        try:
-            given = json.loads(text)
-            tags = [
-                (
-                    next(filter(each["begin"].startswith, given["triggers"])),
-                    each["begin"],
-                    each["schema"],
-                    each["end"] + "",
-                )
-                for each in given["structures"]
-            ]
-        except (ValueError, LookupError, TypeError, AttributeError, StopIteration, RecursionError):
-            tags = []
-        if not tags or not all(isinstance(trigger, str) and trigger for trigger, *_ in tags):
-            raise ValidationError(
-                f"the structural tag in `{param}` is malformed",
-                param=param,
-                note="it needs `triggers`, and `structures` with `begin` (starting with a trigger), `schema` and `end`",
-            )
-        bodies = [
-            (
-                trigger,
-                f"{self._literal(begin[len(trigger) :])} %json {self._schema(schema, param)} {self._literal(end)}",
-            )
-            for trigger, begin, schema, end in tags
-        ]
-        return self._checked("\n".join(self._free_text(bodies)), param)
+        tags = []
+        for trigger, each in _read_structures(text, param):
+            begin, end = self._literal(each.begin.removeprefix(trigger)), self._literal(each.end)
+            tags.append((trigger, f"{begin} %json {self._schema(each.schema, param)} {end}"))
+        return self._checked("\n".join(self._free_text(tags)), param)
 
     def _free_text(self, tags: list[tuple[str, str]]) -> list[str]:
         """Rules for any text in which each trigger is followed by its body, given in Lark."""
@@ -184,6 +175,20 @@ class Grammars:
     @functools.cached_property
     def _checker(self) -> GrammarChecker:
         return GrammarChecker(self._config)
+
+
+def _read_structures(text: str, param: str) -> list[tuple[str, _Structure]]:
+    """Each with the first trigger that its `begin` starts with."""
+    with suppress(ValueError, RecursionError, msgspec.ValidationError):
+        tag = msgspec.convert(json.loads(text), _StructuralTag)
+        found = [(next(filter(each.begin.startswith, tag.triggers), ""), each) for each in tag.structures]
+        if found and all(trigger for trigger, _ in found):
+            return found
+    raise ValidationError(
+        f"the structural tag in `{param}` is malformed",
+        param=param,
+        note="it needs `triggers`, and `structures` with `begin` (starting with a trigger), `schema` and `end`",
+    )
 
 
 def _json_grammar(schema: str) -> str:
