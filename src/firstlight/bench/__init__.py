@@ -1,0 +1,1 @@
+"""`firstlight bench`: a load generator for any server, and timings of `LLM`."""

@@ -164,7 +164,6 @@ class Core:
         scheduler = self._scheduler
         return Stats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + len(self._compiling),
             kv_usage=scheduler.cache.usage,
             num_preemptions=scheduler.num_preemptions,
             num_computed_tokens=self._num_computed_tokens,

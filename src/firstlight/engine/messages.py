@@ -119,7 +119,6 @@ class Failed(Struct, tag=True):
 
 class Stats(Struct, frozen=True):
     num_running: int = 0
-    num_waiting: int = 0
     kv_usage: float = 0.0  # the share of blocks that sequences hold
     num_preemptions: int = 0
     num_computed_tokens: int = 0

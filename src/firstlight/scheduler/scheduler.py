@@ -26,7 +26,7 @@ _LOOK_UPS_AGAIN = 16  # in a step, of waiting prompts that have been looked up i
 
 
 @dataclass
-class _Draft:
+class Sketch:
     """A plan in the making, and what is left of its budget."""
 
     tokens: int
@@ -83,20 +83,20 @@ class Scheduler:
             self._dismiss(sequence)
 
     def schedule(self) -> Plan:
-        draft = _Draft(tokens=self._max_step_tokens)
-        self._advance_decoding(draft)
+        sketch = Sketch(tokens=self._max_step_tokens)
+        self._advance_decoding(sketch)
         # The first prompt in line is sure of half the budget. The shortest take the other half,
         # so that a question is not kept waiting behind a book.
         if first := next((sequence for sequence in self.running if sequence.num_pending), None):
-            self._advance_prompt(draft, first, Queue(for_encoder=True) if self._owes_turn else draft.queue, share=0.5)
-            self._advance_prompts(draft, self._allowed_to_pass(draft, first))
-            self._owes_turn = draft.queue.for_encoder and first.media.is_under_way
-        self._advance_prompts(draft, self._prompts())
+            self._advance_prompt(sketch, first, Queue(for_encoder=True) if self._owes_turn else sketch.queue, share=0.5)
+            self._advance_prompts(sketch, self._allowed_to_pass(sketch, first))
+            self._owes_turn = sketch.queue.for_encoder and first.media.is_under_way
+        self._advance_prompts(sketch, self._prompts())
         dropped, encodes = self.encodings.take_work()
-        loads = self.adapter_slots.take_loads() if draft.starts else ()
-        is_burst = self._max_ahead > 0 and not (dropped or encodes or loads) and self._only_decodes(draft)
+        loads = self.adapter_slots.take_loads() if sketch.starts else ()
+        is_burst = self._max_ahead > 0 and not (dropped or encodes or loads) and self._only_decodes(sketch)
         advances = [
-            _describe(each, start, self._reserve(each) if is_burst else 0) for each, start in draft.starts.items()
+            _describe(each, start, self._reserve(each) if is_burst else 0) for each, start in sketch.starts.items()
         ]
         return Plan(self.cache.take_copies() if advances else [], advances, dropped, encodes, loads)
 
@@ -159,17 +159,17 @@ class Scheduler:
         self.adapter_slots.release(sequence.adapter_slot)
         sequence.adapter_slot = None
 
-    def _advance_decoding(self, draft: _Draft) -> None:
+    def _advance_decoding(self, sketch: Sketch) -> None:
         for sequence in self.running.copy():
             if sequence.num_pending == 1 and sequence.is_running:  # unless just preempted
-                self._advance(draft, sequence, 1)
-        decode_work = -draft.work
-        draft.work = self._pacer.work_for_prompts(decode_work)
-        draft.multiplies_per_work = self._pacer.multiplies_for_prompts(decode_work) / draft.work
+                self._advance(sketch, sequence, 1)
+        decode_work = -sketch.work
+        sketch.work = self._pacer.work_for_prompts(decode_work)
+        sketch.multiplies_per_work = self._pacer.multiplies_for_prompts(decode_work) / sketch.work
 
-    def _only_decodes(self, draft: _Draft) -> bool:
+    def _only_decodes(self, sketch: Sketch) -> bool:
         """Whether a burst would hold up nobody but those who wait for a sequence to end."""
-        return all(each.is_decoding and draft.starts.get(each) == each.num_scheduled - 1 for each in self.running)
+        return all(each.is_decoding and sketch.starts.get(each) == each.num_scheduled - 1 for each in self.running)
 
     def _reserve(self, sequence: Sequence) -> int:
         """Blocks for a burst, if they are free. Returns how many more tokens they hold."""
@@ -181,15 +181,15 @@ class Scheduler:
         queued = self.waiting[: self._max_num_seqs] if len(self.running) < self._max_num_seqs else []
         return [each for each in self.running + queued if each.num_pending and not each.is_following]
 
-    def _allowed_to_pass(self, draft: _Draft, first: Sequence) -> list[Sequence]:
+    def _allowed_to_pass(self, sketch: Sketch, first: Sequence) -> list[Sequence]:
         if not first.num_pending:
             return []
         left, prompts = {}, self._prompts()
         self._estimate([each for each in prompts if not each.is_running])
         for each in prompts:
             if (position := each.num_scheduled if each.is_running else self._found.get(each.job.id)) is not None:
-                left[each] = _work_left(draft, each, position)
-        limit = _work_left(draft, first, first.num_scheduled)
+                left[each] = _work_left(sketch, each, position)
+        limit = _work_left(sketch, first, first.num_scheduled)
         passing = [each for each in left if each.rank < first.rank or left[each] < limit]
         return sorted(passing, key=lambda each: (each.job.priority, left[each]))
 
@@ -202,26 +202,26 @@ class Scheduler:
             if each.job.id not in self._found and (cached := self._look_up(each)) is not None:
                 self._found[each.job.id] = cached
 
-    def _advance_prompts(self, draft: _Draft, sequences: list[Sequence]) -> None:
+    def _advance_prompts(self, sketch: Sketch, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            if not self._affordable(draft, 0):
+            if not self._affordable(sketch, 0):
                 return
-            if sequence.is_running or self._admit(draft, sequence):
-                self._advance_prompt(draft, sequence, draft.queue)
+            if sequence.is_running or self._admit(sketch, sequence):
+                self._advance_prompt(sketch, sequence, sketch.queue)
 
-    def _advance_prompt(self, draft: _Draft, sequence: Sequence, queue: Queue, share: float = 1.0) -> None:
+    def _advance_prompt(self, sketch: Sketch, sequence: Sequence, queue: Queue, share: float = 1.0) -> None:
         """Spends this share of what is left: first on the media among its next tokens, then on the tokens."""
-        start, work = sequence.num_scheduled, share * draft.work
-        count = self._affordable(draft, start, share)
-        most = math.ceil(work * draft.multiplies_per_work)
+        start, work = sequence.num_scheduled, share * sketch.work
+        count = self._affordable(sketch, start, share)
+        most = math.ceil(work * sketch.multiplies_per_work)
         if multiplies := sequence.media.encode(self.encodings, queue, reach=start + count, most=most):
             spent = work * min(1.0, multiplies / most)
-            draft.work -= spent
+            sketch.work -= spent
             count = min(count, int((work - spent) / self._pacer.cost(start)))
-        self._advance(draft, sequence, count)
+        self._advance(sketch, sequence, count)
 
-    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
-        if draft.short_of_blocks or len(self.running) == self._max_num_seqs:
+    def _admit(self, sketch: Sketch, sequence: Sequence) -> bool:
+        if sketch.short_of_blocks or len(self.running) == self._max_num_seqs:
             return False
         if not self.adapter_slots.has_room_for(sequence.job):
             self.adapter_slots.wait(sequence.job)
@@ -229,7 +229,7 @@ class Scheduler:
         if (cached := self._look_up(sequence)) is None:
             return False
         if not self.cache.has_room_for(sequence, cached):
-            draft.short_of_blocks = True
+            sketch.short_of_blocks = True
             return False
         _take_out(self.waiting, sequence)
         insort(self.running, sequence, key=_by_rank)
@@ -247,30 +247,30 @@ class Scheduler:
         sequence.leader = self.cache.choose_leader(sequence, cached, self.running)
         return cached if sequence.leader is None else None
 
-    def _affordable(self, draft: _Draft, position: int, share: float = 1.0) -> int:
-        if draft.tokens == 0 or draft.work <= 0:
+    def _affordable(self, sketch: Sketch, position: int, share: float = 1.0) -> int:
+        if sketch.tokens == 0 or sketch.work <= 0:
             return 0
-        return max(1, int(share * min(draft.tokens, draft.work / self._pacer.cost(position))))
+        return max(1, int(share * min(sketch.tokens, sketch.work / self._pacer.cost(position))))
 
-    def _advance(self, draft: _Draft, sequence: Sequence, most: int) -> None:
+    def _advance(self, sketch: Sketch, sequence: Sequence, most: int) -> None:
         """Plans up to `most` more of its tokens, preempting the last in line until they have room."""
         start, count = sequence.num_scheduled, min(most, sequence.num_ready)
         if count == 0:
             return
-        if sequence.num_ready <= min(count + count // 8, draft.tokens):  # a short tail would cost a step of its own
+        if sequence.num_ready <= min(count + count // 8, sketch.tokens):  # a short tail would cost a step of its own
             count = sequence.num_ready
         while not self.cache.grow(sequence, start + count):
-            if self._preempt_last(draft) is sequence:
+            if self._preempt_last(sketch) is sequence:
                 return
-        draft.starts.setdefault(sequence, start)
+        sketch.starts.setdefault(sequence, start)
         sequence.num_scheduled += count
-        draft.tokens -= count
-        draft.work -= count * self._pacer.cost(start)
+        sketch.tokens -= count
+        sketch.work -= count * self._pacer.cost(start)
 
-    def _preempt_last(self, draft: _Draft) -> Sequence:
+    def _preempt_last(self, sketch: Sketch) -> Sequence:
         victim = self.running.pop()
-        draft.tokens += victim.num_scheduled - draft.starts.pop(victim, victim.num_scheduled)
-        draft.short_of_blocks = True
+        sketch.tokens += victim.num_scheduled - sketch.starts.pop(victim, victim.num_scheduled)
+        sketch.short_of_blocks = True
         self._release(victim, will_resume=True)
         insort(self.waiting, victim, key=_by_rank)
         self.num_preemptions += 1
@@ -282,8 +282,8 @@ def _take_out(ranked: list[Sequence], sequence: Sequence) -> None:
     assert removed is sequence
 
 
-def _work_left(draft: _Draft, sequence: Sequence, position: int) -> float:
-    return sequence.num_tokens - position + sequence.media.multiplies_from(position) / draft.multiplies_per_work
+def _work_left(sketch: Sketch, sequence: Sequence, position: int) -> float:
+    return sequence.num_tokens - position + sequence.media.multiplies_from(position) / sketch.multiplies_per_work
 
 
 def _describe(sequence: Sequence, start: int, ahead: int) -> Advance:

@@ -1,0 +1,1 @@
+"""The HTTP server. A request passes middleware, routes, its protocol's module, then `reply` and `running`."""

@@ -1,0 +1,1 @@
+"""Carries out a `Plan`: `runner` makes one flat batch of it, and `sampler` makes tokens of the logits."""
