@@ -10,10 +10,12 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from firstlight.kernels.ladder import usable_rungs
 from tests.server.scripted import write_scripted_model
 from tests.support import faults
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import copy_of, edit_json
 from tests.support.media import picture_file, pixels, sound_file
 from tests.support.pooling import write_pooling_model
@@ -35,6 +37,11 @@ TEMPLATE = """{% for message in messages %}{{ message.role }}: {{ message.conten
 SCRIPT = ["<turn>", "<think>", "Let me", f" see {MARKUP}", "</think>", "It is **sunny**", f". {MARKUP}", "</s>"]
 SCRIPT += ["<loop>", " and", " on", " and"]
 ANSWER = f"It is **sunny**. {MARKUP}"
+HAND_OVER = """(box, name) => {
+    const data = new DataTransfer(), Kind = name === "paste" ? ClipboardEvent : DragEvent;
+    data.items.add(new File(["x"], `${name}.png`, {type: "image/png"}));
+    box.dispatchEvent(new Kind(name, {clipboardData: data, dataTransfer: data, bubbles: true}));
+}"""
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 
 
@@ -51,6 +58,8 @@ def server(tmp_path_factory):
     flags = ["--served-model-name", NAME, "--api-key", KEY, "ascii-key", "--root-path", "/llm"]
     flags += ["--no-disable-uvicorn-access-log", "--enable-log-requests"]
     flags += ["--hf-overrides", '{"max_position_embeddings": 256k}', "--max-num-seqs", "1"]
+    adapter = write_adapter(tmp_path_factory.mktemp("adapter"), load_file(folder / "model.safetensors"), only="q_proj")
+    flags += ["--enable-lora", "--lora-modules", f"tuned={adapter.folder}"]
     env = faults.inject(folder, faults.wrong_numbers, usable_rungs()[0])
     with serve(folder, folder, *flags, env=env) as running:
         yield running
@@ -166,7 +175,10 @@ def test_a_chat_by_keyboard_folds_its_reasoning_and_keeps_markup_as_text(page):
     assert (body["model"], body["temperature"], body["max_tokens"]) == (NAME, 0, 5)
     expect(reply).to_contain_text("Cut off at the limit")
     page.get_by_role("button", name="Start over").click()
-    assert len(send(page, "d")[1].post_data_json["messages"]) == 2
+    page.get_by_label("Model or adapter").select_option("tuned")
+    _, request = send(page, "d")
+    body = request.post_data_json
+    assert (body["model"], len(body["messages"]), request.response().status) == ("tuned", 2, 200)
 
 
 def test_markdown_is_structure_and_only_safe_links_are_links(page):
@@ -227,10 +239,12 @@ def test_stop_ends_the_work_and_keeps_the_text(server, page, by_key):
     assert "and on and on" in reply.text_content()
 
 
-def test_charts_follow_all_clients_and_polling_is_neither_logged_nor_counted(server, page):
+def test_rungs_and_charts_follow_the_server_and_polling_is_neither_logged_nor_counted(server, page):
     def chart(title):
         return page.get_by_role("figure").filter(has_text=title)
 
+    fastest, second_fastest, *_ = usable_rungs()
+    expect(page.locator("#facts")).to_contain_text(f"Kernels{second_fastest}Struck out{fastest}")
     expect(chart("Queue")).to_contain_text("0 running")
     with server.connect() as first, server.connect() as second:
         for connection in (first, second):
@@ -256,14 +270,10 @@ def test_charts_follow_all_clients_and_polling_is_neither_logged_nor_counted(ser
     assert {"/v1/completions"} <= handlers == logged <= {"/v1/completions", "/v1/chat/completions"}
 
 
-def test_the_rung_in_use_is_shown_with_the_one_struck_out(page):
-    fastest, second, *_ = usable_rungs()
-    expect(page.locator("#facts")).to_contain_text(f"Kernels{second}Struck out{fastest}")
-
-
 def test_snippets_run_and_send_the_very_text(server, page, tmp_path):
     text = "it's \"$(touch ran)\" `touch ran` \\n \\\n'; touch ran; ' é😀\u2028 true"
     page.get_by_label("Message").fill(text)
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP to another machine
     page.get_by_role("button", name="Copy the snippet").click()
     assert page.evaluate("navigator.clipboard.readText()").startswith(f"curl {server.url}/llm/v1/chat/completions")
     by_curl, by_python = run_snippets(page, tmp_path)
@@ -302,6 +312,7 @@ def test_phases_then_the_diagnosis_reach_a_tab_whose_timers_stand_still_and_it_r
         for phase, words in (("importing", "Importing"), ("self-testing", "Testing"), ("loading", "Loading")):
             expect(page.locator("[aria-current=step]")).to_contain_text(words)
             if phase == "loading":
+                expect(page.get_by_role("progressbar", name="Loading the weights")).to_be_visible()
                 (model / "model.safetensors").rename(tmp_path / "away")
             (tmp_path / phase).touch()
         expect(page.get_by_role("heading", name="The server has failed")).to_be_visible()
@@ -334,9 +345,11 @@ def test_pictures_are_attached_removed_and_sent(tmp_path, visit):
     picture = picture_file(pixels())
     with serve(tmp_path, write_seeing(tmp_path, "smolvlm"), "--override-generation-config.max_new_tokens", 4) as server:
         page = visit(server)
-        attach(page, "other.png", "image/png", picture)
+        for name in ("paste", "drop"):
+            page.get_by_label("Message").evaluate(HAND_OVER, name)
         attach(page, f"{MARKUP[:28]}.png", "image/png", picture)
-        page.get_by_role("button", name="Remove other.png").click()
+        for name in ("paste", "drop"):
+            page.get_by_role("button", name=f"Remove {name}.png").click()
         reply, request = send(page, "a")
         url = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "a"}]
