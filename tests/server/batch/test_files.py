@@ -33,6 +33,19 @@ def run(data, path, model="m", retry_failed=False):
     return numbers
 
 
+def test_results_of_an_earlier_release_are_resumed(tmp_path):
+    """Users keep these files, so neither the ids nor the fields may change."""
+    lines = b'{"custom_id": "a", "url": "/v1/completions", "body": {}}\n{broken\n{broken\n{new\n'
+    failure = '"custom_id":null,"response":null,"error":{"code":"invalid_json_line","message":"","param":null,"line":2}'
+    (path := tmp_path / "out").write_text(
+        '{"id":"batch_req_a4f106aca50cd09152bed55b6eaece7f","custom_id":"a",'
+        '"response":{"status_code":200,"request_id":"r","body":{}},"error":null}\n'
+        f'{{"id":"batch_req_b49cbb6ba6cb53643d8079a1362d638a",{failure}}}\n'
+        f'{{"id":"batch_req_b49cbb6ba6cb53643d8079a1362d638a_1",{failure}}}\n'
+    )
+    assert run(lines, path) == [4]
+
+
 def test_a_run_that_is_killed_at_any_byte_loses_and_repeats_nothing(tmp_path):
     path = tmp_path / "out"
     assert run(CLEAN.encode(), path) == [1, 2, 3, 4]
