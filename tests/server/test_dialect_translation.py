@@ -192,6 +192,7 @@ def test_allowed_tools_are_the_only_ones_offered():
         (from_responses, "a", {"conversation": "c"}, "conversation", "not supported"),
         (from_responses, "a", {"background": True, "store": False}, "background", "needs `store`"),
         (from_responses, "a", {"background": True, "stream": True}, "background", "`stream`"),
+        (from_responses, "a", {"background": True, "input": "a" * 10_000}, "background", "larger than the store"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(translate, content, fields, param, words):

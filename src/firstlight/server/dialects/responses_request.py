@@ -89,6 +89,14 @@ class ResponsesRequest(Dialect, kw_only=True):
                 add_item(conversation, item, f"{where}[{index}]")
         is_unfinished = bool(items) and items[-1].get("status") in ("in_progress", "incomplete")
 
+        packed = service.responses.pack(earlier + items) if is_stored else None
+        if self.background and packed is None:
+            raise ValidationError(
+                "`background` needs the response to be stored, and this conversation is larger than the store",
+                param="background",
+                hint="leave out `background`, or raise `--responses-store-bytes`",
+            )
+
         toolbox = Toolbox(self.tools or [])
         tools, tool_choice = toolbox.offer(self.tool_choice or "auto")
         return ResponsesChat(
@@ -108,7 +116,7 @@ class ResponsesRequest(Dialect, kw_only=True):
             structured_outputs=self.structured_outputs,
             source=structs.replace(self, input=None),  # which would keep what truncation drops
             toolbox=toolbox,
-            items=service.responses.pack(earlier + items) if is_stored else None,
+            items=packed,
         )
 
 
