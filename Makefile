@@ -8,6 +8,8 @@ GPU_WHEELS ?= av llguidance msgspec python-multipart starlette uvicorn
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PRINT_EXTRA := import sys, tomllib; \
+	print(*tomllib.load(sys.stdin.buffer)["project"]["optional-dependencies"][sys.argv[1]], sep="\n")
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f)
 PROGRAMS := $(addprefix .venv/,aarch64-linux-gnu-g++ ccache chromium espeak-ng qemu-aarch64 systemd-analyze)
 # In place of the caller's CXXFLAGS and the compiler's default CPU. Only the rungs, chosen at run time, ask for more.
@@ -72,8 +74,10 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[media]"
 	touch $@
 
+# By their requirements: to install ".[dev]" would compile the kernels again.
 .venv/dev .venv/full .venv/triton: pyproject.toml constraints.txt | .venv/built
-	$(INSTALL) --no-compile --editable ".[$(@F)]"
+	$(BIN)/python -c '$(PRINT_EXTRA)' $(@F) < pyproject.toml > $@.txt
+	$(INSTALL) --no-compile --requirement $@.txt
 	touch $@
 
 .venv/dist-tools: constraints.txt | $(BIN)/python
