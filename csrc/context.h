@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <new>
 
 #include "api.h"
 #include "thread_pool.h"
@@ -15,19 +16,27 @@ class Scratch {
  public:
   template <class T>
   T* get(int64_t count) {
-    const size_t lines = (count * sizeof(T) + sizeof(Line) - 1) / sizeof(Line);
-    if (lines > capacity_) {
-      lines_.reset(new Line[lines + lines / 2]);
-      capacity_ = lines + lines / 2;
+    const size_t bytes = count * sizeof(T);
+    if (bytes > capacity_ || kIsWatched) {
+      const size_t capacity = kIsWatched ? bytes : bytes + bytes / 2;
+      memory_.reset(::operator new(capacity, kAlignment));
+      capacity_ = capacity;
     }
-    return reinterpret_cast<T*>(lines_.get());
+    return static_cast<T*>(memory_.get());
   }
 
  private:
-  struct alignas(64) Line {
-    std::byte bytes[64];
+#ifdef __SANITIZE_ADDRESS__  // spare room would hide an overrun from it, and reuse a stale pointer
+  static constexpr bool kIsWatched = true;
+#else
+  static constexpr bool kIsWatched = false;
+#endif
+  static constexpr std::align_val_t kAlignment{64};
+
+  struct Free {
+    void operator()(void* memory) const { ::operator delete(memory, kAlignment); }
   };
-  std::unique_ptr<Line[]> lines_;
+  std::unique_ptr<void, Free> memory_;
   size_t capacity_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ COMPILER = "g++"
 
 # Unrolled and inlined by force, a sanitized rung takes twice as long to compile.
 _QUICKLY = "-O1 -g1 -Dalways_inline=unused -fdisable-tree-cunroll -fdisable-tree-cunrolli -fdisable-rtl-loop2_unroll"
+_PYTHONS_FRAMES = re.compile(r"^ +#\d+ .*(Include|Modules|Objects|Python|libpython).*\n", re.MULTILINE)
 _OPTIONS = {
     # New memory is all NaN, so reading it before writing it spoils a result. Python itself leaks.
     "ASAN_OPTIONS": "redzone=128:malloc_fill_byte=255:max_malloc_fill_size=1073741824:malloc_context_size=2"
@@ -65,7 +67,7 @@ def build_library(sanitizer, rungs, folder):
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(compile_to, commands))
-    _check(["objcopy", "--weaken", folder / "api.o"])  # its table names every rung
+    _check(["objcopy", "--wildcard", "--weaken-symbol=_ZN10firstlight*", folder / "api.o"])  # it names every rung
     _check([COMPILER, "-shared", "-pthread", *_flags(sanitizer), *commands, "-o", folder / "kernels.so"])
     return folder / "kernels.so"
 
@@ -98,7 +100,5 @@ def _flags(sanitizer):
 
 def _check(command, **how):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **how)
-    assert done.returncode == 0, (
-        f"{shlex.join(map(str, command))} exited with {done.returncode}\n{done.stdout[-20000:]}"
-    )
+    assert done.returncode == 0, _PYTHONS_FRAMES.sub("", done.stdout)[-20_000:]
     return done.stdout
