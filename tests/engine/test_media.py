@@ -214,7 +214,9 @@ def test_ranks_that_are_killed_are_replaced_and_given_the_media_again(tmp_path):
         first.send_signal(signal.SIGSTOP)
         client.submit([(each, updates.put)])
         first.send_signal(signal.SIGKILL)
-        scores = [updates.get(timeout=600).scores[0] for _ in range(4)]
+        scores = []
+        while len(scores) < 4:  # a burst brings several at once
+            scores += updates.get(timeout=600).scores
     finally:
         client.close()
     (expected,) = run(Core(engine_config(folder, max_model_len=128), native()), each)
