@@ -1,5 +1,7 @@
 """Errors that a user can act on. Each says what is wrong, the evidence, and the fix."""
 
+_LONGEST_LINE = 1500
+
 
 class FirstlightError(Exception):
     """`kind` is the failure's id in docs/troubleshooting.md, where it has one."""
@@ -21,7 +23,26 @@ class FirstlightError(Exception):
         return "\n".join(label + text for label, text in labelled if text)
 
 
-class OptionError(FirstlightError, ValueError):
+class _InputError(FirstlightError):
+    """Its parts quote files and arguments. Each stays one printable line, whatever those hold."""
+
+    def __init__(
+        self, message: str, *, note: str | None = None, hint: str | None = None, kind: str | None = None
+    ) -> None:
+        super().__init__(_one_line(message), note=note and _one_line(note), hint=hint and _one_line(hint), kind=kind)
+
+
+def _one_line(text: str) -> str:
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in _shortened(text))
+    return _shortened(text)
+
+
+def _shortened(text: str) -> str:
+    kept = _LONGEST_LINE // 2 - 3
+    return text if len(text) <= _LONGEST_LINE else f"{text[:kept]} ... {text[-kept:]}"
+
+
+class OptionError(_InputError, ValueError):
     """An option of `firstlight serve` or `LLM` cannot be honoured."""
 
     exit_status = 2
@@ -32,7 +53,7 @@ class OptionError(FirstlightError, ValueError):
         super().__init__(message, note=note, hint=hint, kind=kind)
 
 
-class ModelError(FirstlightError):
+class ModelError(_InputError):
     """The model is missing, damaged or not supported."""
 
     exit_status = 3

@@ -19,6 +19,10 @@ from typing import Any
 from firstlight.exceptions import ValidationError
 from firstlight.log import quote
 
+_MAX_JSON_DEPTH = 200
+# A string that never ends matches too, or each quote in it would start another search to the end.
+_STRING_OR_SIZE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|\b(\d++(?:\.\d++)?[kmgtKMGT])\b')
+
 
 class Reader(ABC):
     @property
@@ -183,9 +187,21 @@ def parse_json(text: str) -> Any:
         return str(parse_size(match[1])) if match[1] else match[0]
 
     try:
-        return json.loads(re.sub(r'"(?:[^"\\]|\\.)*"|\b(\d+(?:\.\d+)?[kmgtKMGT])\b', expand, text))
+        return check_json(json.loads(_STRING_OR_SIZE.sub(expand, text)))
     except RecursionError:
         raise ValueError from None
+
+
+def check_json(value: Any) -> Any:
+    """Gives back what `json` has read, unless it would break the code that later walks or writes it."""
+    level = [value]
+    for _ in range(_MAX_JSON_DEPTH):
+        "".join(each for each in level if isinstance(each, str)).encode()  # a lone surrogate raises a ValueError
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [part for each in containers for part in ([*each, *each.values()] if isinstance(each, dict) else each)]
+        if not level:
+            return value
+    raise ValueError(f"it nests over {_MAX_JSON_DEPTH} levels")
 
 
 class JsonObject(Reader):

@@ -145,7 +145,7 @@ def test_a_config_file_takes_lists_and_mappings_and_loses_to_the_command_line(fr
         ("- port", "must map option names"),
         ("api-key: 's3cret\nport: 1", "not valid YAML on line"),
         ("api-key: *s3cret", "not valid YAML on line 1"),
-        ("hf-overrides: {a: 2026-13-45}", "not valid YAML"),
+        ("hf-overrides: {a: !other b}", "not valid YAML"),
         ("api-key: {s3cret: 1}", "`--api-key` must be"),
         ("hf-overrides: {a: !!python/name:os.getcwd ''}", "not valid YAML"),
     ],

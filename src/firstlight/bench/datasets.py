@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from random import Random
 from typing import Annotated, NamedTuple, TypeVar
 
@@ -11,7 +10,7 @@ import msgspec
 
 from firstlight.bench.options import DatasetOptions
 from firstlight.bench.wording import Prompt, Wording
-from firstlight.config.text_files import read_text
+from firstlight.config.text_files import read_text, user_path
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import logger
 
@@ -139,7 +138,7 @@ def _made_up(wording: Wording, units: list[int], num_output_tokens: int) -> Samp
 def _read_records(path: str, shape: type[_Record]) -> list[_Record]:
     """From one JSON list, or from JSON Lines."""
     try:
-        text = read_text(Path(path).expanduser())
+        text = read_text(user_path(path))
     except ModelError as error:
         raise OptionError(error.message, note=error.note, hint=error.hint) from None
     records: list[_Record] = []

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import ResourceError
 from firstlight.log import logger
 
@@ -41,7 +42,7 @@ class ResultFile:
     """It is checked before the run, which may take hours, and left as it was until there are figures."""
 
     def __init__(self, path: str | Path | None, *, append: bool = False) -> None:
-        self._path = None if path is None else Path(path).expanduser()
+        self._path = None if path is None else user_path(path)
         self._append = append
         if self._path is not None:
             existed = os.path.lexists(self._path)

@@ -1,5 +1,6 @@
 """Reads `--config`: a YAML mapping from long flag names to values."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,16 +8,22 @@ from typing import Any
 
 import yaml
 
-from firstlight.config.declare import Option, suggest
+from firstlight.config.declare import Option, flag, suggest
 from firstlight.config.text_files import read_text
 from firstlight.exceptions import ModelError, OptionError
 from firstlight.log import logger, quote
+from firstlight.readers import check_json
+
+_MAX_BYTES = 2**20
+_MAX_VALUES = 2**16  # with every alias written out: a few lines of them can stand for billions
+_UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-6` as a number, which YAML 1.1 does not."""
+    """Reads `1e-6` as a number and a date as text, which YAML 1.1 does not."""
 
 
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -24,7 +31,9 @@ _Loader.add_implicit_resolver(
 
 def read_config_file(path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
     try:
-        return _read_mapping(_compose(read_text(path)), path, known)
+        root = _compose(read_text(path, _MAX_BYTES))
+        _check_nodes(root, path)
+        return _read_mapping(root, path, known)
     except OptionError:
         raise
     except ModelError as error:
@@ -44,6 +53,19 @@ def _compose(text: str) -> yaml.Node | None:
     except yaml.YAMLError:
         root = yaml.compose(text.replace("\t", "  "), _Loader)
     return root
+
+
+def _check_nodes(root: yaml.Node | None, path: Path) -> None:
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, yaml.MappingNode):
+            nodes += [each for pair in node.value for each in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            nodes += node.value
+        elif node and _UNWRITABLE.search(node.value):
+            raise OptionError(f"line {node.start_mark.line + 1} of {path} spells a character that no option can hold")
+        if len(nodes) > _MAX_VALUES:
+            raise OptionError(f"{path} is over the limit of {_MAX_VALUES:,} values, with its aliases written out")
 
 
 def _read_mapping(root: yaml.Node | None, path: Path, known: Mapping[str, Option]) -> dict[str, Any]:
@@ -76,8 +98,16 @@ def _read_value(name: str, declared: Option, node: yaml.Node) -> Any:
         return None
     if isinstance(node, yaml.ScalarNode):
         if declared.bare and node.tag.endswith(":bool"):
-            return _Loader("").construct_document(node)
+            return _as_json(name, node)
         return declared.parse(name, node.value.strip() if node.style is None else node.value)
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return declared.read(name, [item.value for item in node.value])
-    return declared.read(name, _Loader("").construct_document(node))
+    return declared.read(name, _as_json(name, node))
+
+
+def _as_json(name: str, node: yaml.Node) -> Any:
+    """As the flag's JSON would give it: keys are strings, and there are no sets or bytes."""
+    try:
+        return check_json(json.loads(json.dumps(_Loader("").construct_document(node))))
+    except (AttributeError, LookupError, TypeError, ValueError):  # the library raises them all, for a wrong tag
+        raise OptionError(f"`{flag(name)}` has a value that JSON cannot hold") from None

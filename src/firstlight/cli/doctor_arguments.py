@@ -10,6 +10,7 @@ from typing import Any
 from firstlight.cli.flags import CommandLine
 from firstlight.config.catalogue import KNOWN
 from firstlight.config.declare import Option, flag
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import OptionError
 from firstlight.readers import Anything, Boolean, ListOf, Number, OneOf, Text
 
@@ -84,7 +85,7 @@ def read_arguments(arguments: Sequence[str]) -> Arguments:
     known = {name: _as_in_vllm(name, declared) for name, declared in KNOWN.items()} if for_vllm else KNOWN
     _read_flags(read, [leading + line.positionals, *(each for each in groups if each not in own_groups)], known)
     if path := read.values.pop("config", None):
-        _read_file(read, Path(path).expanduser(), _AnyOption(known) if for_vllm else known)
+        _read_file(read, user_path(path), _AnyOption(known) if for_vllm else known)
     read.values = {name: value for name, value in read.values.items() if value is not None}
     return read
 

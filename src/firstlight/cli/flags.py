@@ -12,6 +12,7 @@ from firstlight.log import logger, quote
 from firstlight.readers import Boolean, ListOf, parse_json
 
 _FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.DOTALL)
+_MAX_DOTS = 64
 
 
 class CommandLine:
@@ -86,6 +87,8 @@ class CommandLine:
         self.values[name] = value
 
     def _set_dotted(self, name: str, keys: list[str], text: str) -> None:
+        if len(keys) > _MAX_DOTS:
+            raise OptionError(f"`{flag(name)}` has {len(keys)} dotted keys, and the limit is {_MAX_DOTS}")
         place = self._dotted.setdefault(name, {})
         for key in keys[:-1]:
             if not isinstance(place.get(key), dict):

@@ -5,7 +5,6 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 from firstlight.cli.flags import CommandLine
@@ -14,6 +13,7 @@ from firstlight.config.catalogue import KNOWN, for_server
 from firstlight.config.declare import Option
 from firstlight.config.options import EngineOptions
 from firstlight.config.server_options import ServerOptions
+from firstlight.config.text_files import user_path
 from firstlight.diagnose.report import Report, as_fatal, describe_exit
 from firstlight.exceptions import OptionError
 from firstlight.log import log_as_json, logger
@@ -29,7 +29,7 @@ def parse(arguments: Sequence[str], known: Mapping[str, Option] = KNOWN, usage: 
     if path := values.pop("config", None):
         from firstlight.cli.config_file import read_config_file
 
-        values = read_config_file(Path(path).expanduser(), known) | values
+        values = read_config_file(user_path(path), known) | values
     if len(line.positionals) > 1:  # not shown: after a mistyped flag, one could be a key
         raise OptionError(
             f"{len(line.positionals)} arguments belong to no flag, and only the model may",

@@ -24,7 +24,7 @@ DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "i
 _DTYPES = dict(zip(("F32", "F16", "BF16", "F8_E4M3", "I8", "I32", "I64"), DTYPE_BYTES, strict=True))
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class StoredTensor(msgspec.Struct, frozen=True, array_like=True, tag="plain"):
@@ -41,9 +41,9 @@ class StoredTensor(msgspec.Struct, frozen=True, array_like=True, tag="plain"):
         return math.prod(self.shape) * DTYPE_BYTES[self.dtype]
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
-    shape: tuple[_Count, ...]
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)]  # as many axes as torch takes
     data_offsets: tuple[_Count, _Count]
 
 
@@ -81,7 +81,7 @@ def find_tensors(source: Source, rename: Rename, on_download: OnDownload | None 
 
     headers = {}
     for shard in shards:
-        if not (source.folder / shard).is_file():
+        if not os.path.isfile(source.folder / shard):
             raise ModelError(
                 f"the weight file {quote(shard)} is missing from {source.folder}",
                 note=f"it is one of the {len(shards)} that {_INDEX} names",

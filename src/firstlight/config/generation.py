@@ -1,14 +1,13 @@
 """A model's sampling defaults and end-of-sequence tokens."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from firstlight.config.gguf.settings import read_generation_config
 from firstlight.config.model_config import TOKEN_IDS, ModelConfig
 from firstlight.config.options import EngineOptions
 from firstlight.config.source import Source
-from firstlight.config.text_files import read_json
+from firstlight.config.text_files import read_json, user_path
 from firstlight.exceptions import OptionError, ValidationError
 from firstlight.log import logger, quote
 from firstlight.sampling_params import SamplingParams
@@ -36,7 +35,7 @@ def read_generation_defaults(source: Source, config: ModelConfig, options: Engin
         )
     files = [own]
     if options.generation_config not in ("auto", "vllm"):
-        files.append(read_json(Path(options.generation_config).expanduser() / _FILE))
+        files.append(read_json(user_path(options.generation_config) / _FILE))
         chosen = files[-1] | chosen
     values = (own if options.generation_config == "auto" else {}) | chosen
     sampling = {field: values[key] for key, field in _KEYS.items() if values.get(key) is not None}

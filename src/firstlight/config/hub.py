@@ -31,6 +31,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from firstlight.config.gguf.header import File
 from firstlight.config.options import EngineOptions
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import FirstlightError, ModelError, ResourceError
 from firstlight.log import format_bytes, logger, quote
 from firstlight.redaction import redact
@@ -65,7 +66,7 @@ _ELSEWHERE = "pass `--download-dir` a folder that you can write in, or set HF_HO
 class Repository:
     def __init__(self, name: str, revision: str | None, options: EngineOptions) -> None:
         self._name = name
-        self._cache = Path(options.download_dir or constants.HF_HUB_CACHE).expanduser()
+        self._cache = user_path(options.download_dir or constants.HF_HUB_CACHE)
         token = options.hf_token.strip() if isinstance(options.hf_token, str) else options.hf_token
         self._keywords: dict[str, Any] = {"cache_dir": self._cache, "token": token, "revision": revision}
         self._files: set[str] | FirstlightError  # those on the hub, or why it cannot be asked

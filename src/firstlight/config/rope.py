@@ -9,6 +9,7 @@ from firstlight.exceptions import ModelError
 from firstlight.readers import Boolean, JsonObject, ListOf, Number, OneOf
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
+_FACTOR, _MSCALE = Number(1e-3, 1e6), Number(0, 1e3)  # far wider than any model's, and what follows stays finite
 
 
 class RopeSpec(Struct, frozen=True):
@@ -48,7 +49,7 @@ def read_rope(
     if dims % 2 or not dims:
         raise ModelError(f"{rope.origin} turn {dims} of a head's {head_dim} values, which is not a number of pairs")
     theta = rope.get("rope_theta", Number(1, above=True), 10000.0)
-    if "rope_type" not in values and rope.get("factor", POSITIVE, 1) != 1:
+    if "rope_type" not in values and rope.get("factor", _FACTOR, 1) != 1:
         raise ModelError(f"{rope.origin} have a `factor`, but no `rope_type` to say how it applies")
     kind = rope.get("rope_type", OneOf("default", "linear", "llama3", "yarn"), "default")
     divisors = tuple(rope.get("frequency_divisors", ListOf(POSITIVE), ()))
@@ -57,17 +58,17 @@ def read_rope(
     if kind == "default":
         return RopeSpec(dims, theta, divisors=divisors)
     if kind == "linear":
-        return RopeSpec(dims, theta, kind, rope.get("factor", POSITIVE))
+        return RopeSpec(dims, theta, kind, rope.get("factor", _FACTOR))
 
     key = "original_max_position_embeddings"
     original = config.get(key, COUNT, rope.get(key, COUNT, max_positions))
     if kind == "llama3":
         slow = rope.get("low_freq_factor", POSITIVE)
         fast = rope.get("high_freq_factor", Number(slow, above=True))
-        return RopeSpec(dims, theta, kind, rope.get("factor", POSITIVE), original, slow, fast)
-    factor = rope.get("factor", POSITIVE, max_positions / original)
+        return RopeSpec(dims, theta, kind, rope.get("factor", _FACTOR), original, slow, fast)
+    factor = rope.get("factor", _FACTOR, max_positions / original)
     growth = 0.1 * math.log(max(factor, 1))
-    mscale, all_dims = rope.get("mscale", Number(0), 0), rope.get("mscale_all_dim", Number(0), 0)
+    mscale, all_dims = rope.get("mscale", _MSCALE, 0), rope.get("mscale_all_dim", _MSCALE, 0)
     scale = (1 + mscale * growth) / (1 + all_dims * growth) if mscale and all_dims else 1 + growth
     return RopeSpec(
         dims,

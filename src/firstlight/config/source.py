@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from firstlight.config.gguf.header import is_gguf
 from firstlight.config.gguf.parts import Gguf, choose_file, split_selector
 from firstlight.config.options import EngineOptions
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import ModelError
 from firstlight.log import quote
 
@@ -27,8 +28,8 @@ class Source:
         self._hub: Repository | None = None
         self._filename: str | None = None
         try:
-            self.place, self._selector = (name, None) if Path(name).expanduser().exists() else split_selector(name)
-            path = Path(self.place).expanduser()
+            self.place, self._selector = (name, None) if user_path(name).exists() else split_selector(name)
+            path = user_path(self.place)
             is_local = path.exists() or _is_a_path(self.place)
         except OSError as error:
             raise ModelError(f"cannot open {quote(name)}: {error.strerror}", kind="model-path-not-found") from None

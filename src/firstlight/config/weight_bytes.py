@@ -13,7 +13,7 @@ from firstlight.config.weights import HEAD, Stored, Weights
 
 _GPU_EXPERT_RUN = 64  # a GPU's rungs pad the rows of plain experts to a multiple of this
 _LOOKED_UP = ("embed_tokens.weight", "word_embeddings.weight")
-_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(mlp\.experts\.|mlp\.gate\.|mlp\.|)")
+_IN_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.(mlp\.experts\.|mlp\.gate\.|mlp\.|)")
 # The last projection of each kind of part, under the names that checkpoints have for it.
 _MIXER_ENDS = ("self_attn.o_proj", "linear_attn.out_proj", "attention.dense")
 _SHARED_ENDS = ("mlp.shared_expert.down_proj", "mlp.shared_experts.down_proj")

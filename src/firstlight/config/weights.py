@@ -18,6 +18,7 @@ from firstlight.log import logger, quote
 HEAD = "lm_head.weight"
 Stored = StoredTensor | PackedMatrix | BlockMatrix
 _Stored = TypeVar("_Stored", bound=Stored)
+_MOST_EXPERTS = 2**14
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale(?:_inv)?)?")
 
 
@@ -92,7 +93,7 @@ def _unstack(name: str, stored: StoredTensor, quantization: Quantization | None)
         return
     parts, scales = match[2].split("_"), match[3] or ""
     count, rows, inputs = stored.shape
-    if rows % len(parts) or not stored.nbytes:
+    if rows % len(parts) or not stored.nbytes or count > _MOST_EXPERTS:
         raise ModelError(f"{name} has the shape {stored.shape}, which no stack of experts has", hint=WRONG_CONFIG)
     schemes = quantization.schemes if quantization and stored.dtype not in FLOATS and len(parts) > 1 else ()
     if any(rows // 2 % (scheme.block_rows or rows) for scheme in schemes):

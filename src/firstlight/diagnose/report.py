@@ -11,6 +11,7 @@ from typing import Any
 
 from firstlight.config.catalogue import KNOWN
 from firstlight.config.declare import flag
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import FirstlightError, OptionError, ResourceError
 from firstlight.log import logger, printable, quote
 from firstlight.redaction import HIDDEN, redact
@@ -56,7 +57,7 @@ class Report:
         """Refuses a file that cannot be written now, rather than lose the report later."""
         if not name:
             return
-        path = Path(name).expanduser()
+        path = user_path(name)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):

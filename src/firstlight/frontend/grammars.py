@@ -72,8 +72,10 @@ class Grammars:
         check_size(text, param)
         if params.regex:  # llguidance's \d takes the digits of every script
             return self._checked(grammar_from("regex", re.sub(r"\\.", lambda m: _DIGITS.get(m[0], m[0]), text)), param)
+        is_gbnf = re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text)
         try:
-            grammar = grammar_from("gbnf" if re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text) else "lark", text)
+            # llguidance's converter searches a run of blank lines to its end, once from each.
+            grammar = grammar_from("gbnf", re.sub(r"\n\s*\n", "\n\n", text)) if is_gbnf else grammar_from("lark", text)
         except ValueError as error:
             raise ValidationError(f"`{param}` cannot be enforced: {error}", param=param) from None
         return self._checked(grammar, param)
@@ -151,7 +153,8 @@ class Grammars:
             for _, _, each in subschemas(schema):
                 if "properties" in each:
                     each.setdefault("additionalProperties", False)
-        spacing: dict[str, object] = {"whitespace_pattern": (params and params.whitespace_pattern) or _WHITESPACE}
+        check_size(blanks := (params and params.whitespace_pattern) or _WHITESPACE, param)
+        spacing: dict[str, object] = {"whitespace_pattern": blanks}
         if self._settings["disable_any_whitespace"] or (params and params.disable_any_whitespace):
             spacing = {"whitespace_flexible": False}
         text = json.dumps(schema | {"x-guidance": spacing})

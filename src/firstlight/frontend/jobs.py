@@ -88,7 +88,7 @@ class JobMaker:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=params.repetition_penalty,
             logit_bias=params.logit_bias,
-            allowed_token_ids=params.allowed_token_ids,
+            allowed_token_ids=params.allowed_token_ids and sorted(set(params.allowed_token_ids)),
             bad_sequences=self._bad_sequences(tuple(params.bad_words)) if params.bad_words else None,
             logprobs=(logprobs or 0) if params.logprob_token_ids else logprobs,
             prompt_logprobs=self._logprobs("prompt_logprobs", params.prompt_logprobs),

@@ -112,10 +112,8 @@ def _find(location: str, options: EngineOptions) -> Path:
 
 class _Settings:
     def __init__(self, path: Path) -> None:
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise ModelError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes")
-        # The defaults are PEFT's.
-        config = ModelConfig(read_json(path), str(path)).with_defaults(r=8, lora_alpha=8)
+        values = read_json(path, max_bytes=_MAX_CONFIG_BYTES)
+        config = ModelConfig(values, str(path)).with_defaults(r=8, lora_alpha=8)  # as in PEFT
         _check_is_plain_lora(config)
         self.base = config.values.get("base_model_name_or_path")
         self._ranks = _Patterns(config, "r", "rank_pattern", COUNT)

@@ -220,6 +220,10 @@ class PromptReader:
                 text = _keep(text, 2 * kept * per_token)
             elif len(text) // per_token >= self._max_model_len:
                 raise self.too_long(f"{len(text)} characters, so at least {len(text) // per_token} tokens")
+            if enough := tokenizer.length_with(text, abs(kept or self._max_model_len), from_end=(kept or 0) < 0):
+                if kept is None:
+                    raise self.too_long(f"{len(text)} characters, and too many tokens in the first {enough} alone")
+                text = _keep(text, enough if kept > 0 else -enough)
         token_ids = tokenizer.encode(text, add_special_tokens=how.add_special_tokens)
         if token_ids[:2] == [tokenizer.bos_token_id] * 2 and not self._warned_of_double_bos:
             self._warned_of_double_bos = True

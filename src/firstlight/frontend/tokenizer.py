@@ -2,8 +2,10 @@
 
 import json
 import re
+import threading
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import nullcontext
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -19,6 +21,9 @@ from firstlight.frontend.tokenizer_files import load_backend, read_config, read_
 
 # A Unicode non-character. Put inside a special token, it hides it, and is dropped before the text is split.
 ESCAPE = "\ufdd0"
+# The library takes over 100 bytes a token, and ends the process when it cannot have them. So a text of more
+# characters than this is measured in pieces first, and only one is tokenized at a time.
+_PIECE = 2**18
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -39,6 +44,7 @@ class Tokenizer:
         self.eos_token_id = self._named_id("eos_token")
         decoder = self._backend.decoder
         self._decoder_types = set(_types(json.loads(decoder.__getstate__()))) if decoder else set()
+        self._long_texts = threading.Lock()
         self._bytes: dict[int, bytes] = {}
         self._escapable = _starts_of([each.content for each in self._added.values() if escapes and each.special])
         self._marks = _starts_of(marks)
@@ -64,13 +70,22 @@ class Tokenizer:
         return max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValidationError(f"the text has half of a surrogate pair at character {error.start}") from None
-        # The batch form lets other threads run meanwhile.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        _check_is_unicode(text)
+        with self._long_texts if len(text) > _PIECE else nullcontext():
+            # The batch form lets other threads run meanwhile.
+            ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def length_with(self, text: str, num_tokens: int, *, from_end: bool) -> int | None:
+        """So many of the text's characters hold well over `num_tokens`. None if that takes nearly all of them."""
+        _check_is_unicode(text)
+        count = 0
+        for length in range(_PIECE, len(text), _PIECE):
+            start = len(text) - length if from_end else length - _PIECE
+            count += len(self.encode(text[start : start + _PIECE], add_special_tokens=False))
+            if count > 2 * num_tokens + 1024:  # the cuts add a few
+                return length
+        return None
 
     def layout(self, num_texts: int) -> list[tuple[int | None, int, int]]:
         """Of an example of one or two texts. For each token: its text or None for a special one, its id, its type."""
@@ -151,6 +166,13 @@ class Tokenizer:
 
     def _named_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self.special_tokens[name]) if name in self.special_tokens else None
+
+
+def _check_is_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValidationError(f"the text has half of a surrogate pair at character {error.start}") from None
 
 
 def _starts_of(texts: Collection[str]) -> re.Pattern[str] | None:

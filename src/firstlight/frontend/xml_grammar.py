@@ -10,7 +10,7 @@ from llguidance import regex_to_lark
 from firstlight.exceptions import ValidationError
 from firstlight.frontend.parsers.json_calls import NAME
 from firstlight.frontend.parsers.schemas import branches, parameter_types, resolve
-from firstlight.frontend.schemas import LARGEST_BOUND, MAX_SCHEMA_DEPTH, Schema, subschemas
+from firstlight.frontend.schemas import LARGEST_BOUND, MAX_GRAMMAR_BYTES, MAX_SCHEMA_DEPTH, Schema, subschemas
 from firstlight.log import quote
 
 _KEY = r"[^<>\s]([^<>\n]*[^<>\s])?"
@@ -62,7 +62,19 @@ def xml_rules(schemas: Mapping[str, Schema], as_json: Callable[[Schema], str]) -
         f"ANY_VALUE: RAW {_VALUE_END}",  # the lexer never backs up, so a value and its end are one terminal
         rf"ANY_KEY: /<parameter={_KEY}>\n/",
     ]
-    functions = [_Function(name, schema, rules, as_json).rule() for name, schema in schemas.items()]
+    size = 0
+
+    def counted(schema: Schema) -> str:
+        """A parameter with a reference takes a copy of its tool's schema, so the whole is not waited for."""
+        nonlocal size
+        size += len(text := as_json(schema))
+        if size > MAX_GRAMMAR_BYTES:
+            raise ValidationError(
+                f"the grammar for `tools` is over the limit of {MAX_GRAMMAR_BYTES} bytes", param="tools"
+            )
+        return text
+
+    functions = [_Function(name, schema, rules, counted).rule() for name, schema in schemas.items()]
     return [*rules, f'function: ({" | ".join(functions)}) "</function>"']
 
 
@@ -79,12 +91,12 @@ class _Function:
         for keyword in sorted(_NOT_ON_ARGUMENTS & {key for part in parts for key in part}):
             raise self._refuse(f"`{keyword}` applies to the arguments as a whole")
         declared = [part["properties"] for part in parts if part.get("properties")]
-        required = [key for part in parts for key in part.get("required", ())]
+        required = dict.fromkeys(key for part in parts for key in part.get("required", ()))
         others = [
             part["additionalProperties"] for part in parts if part.get("additionalProperties", {}) not in ({}, True)
         ]
         properties = declared[0] if declared else {}
-        undeclared = [key for key in dict.fromkeys(required) if key not in properties]
+        undeclared = [key for key in required if key not in properties]
         if len(declared) > 1 or (any(others) and (undeclared or not declared)):
             raise self._refuse("its parameters are not all in one `properties`")
 

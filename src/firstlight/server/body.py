@@ -21,6 +21,7 @@ MAX_JSON_VALUES = 2**22
 _TEXT_BODY_BYTES = 32 * 2**20
 _MEDIA_BODY_BYTES = 256 * 2**20  # an hour of 16-bit sound at 24 kHz, in base64
 _BODIES_IN_FLIGHT = 8  # of the largest size
+_SLICE_BYTES = 2**18  # measured at once, which takes many times as much memory
 _MAX_REPORTED_FIELDS = 100
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1, as signed bytes
@@ -122,8 +123,9 @@ class Bodies:
             self._check_size(len(body))
             if self._bytes_held > self._max_bytes_held:
                 raise HttpError(503, "the server is reading too many large requests", headers=RETRY)
-            gauge.push(piece)
-            gauge.check()
+            for start in range(0, len(piece), _SLICE_BYTES):  # a batch's line comes in one piece
+                gauge.push(piece[start : start + _SLICE_BYTES])
+                gauge.check()
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:

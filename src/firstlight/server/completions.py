@@ -12,6 +12,8 @@ from firstlight.server.requests import GenerationRequest
 from firstlight.server.service import Service
 from firstlight.server.wire import Json, finite
 
+MAX_REPEATED_SCORES = 2**20
+
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | list[str | int | list[int]] | None = None
@@ -44,6 +46,8 @@ class CompletionReply(ChoicesReply):
         named = ({"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in given)
         prompts = [frontend.prompts.read(each | {"cache_salt": request.cache_salt}, how) for each in named]
         super().__init__(service, request, service.prepare(request, prompts, params, Handling()))
+        _check_repeated_scores(self.generations)
+        self._prompt_texts: dict[Generation, str] = {}
         self._indices = {choice: index for index, choice in enumerate(self.choices)}
         self._offsets: dict[Choice, int] = {}  # of the next token's text; absent before a choice's first chunk
         self._early: dict[Generation, list[tuple[Choice, Output]]] = {each: [] for each in self.generations}
@@ -91,8 +95,10 @@ class CompletionReply(ChoicesReply):
         tokenizer = self.service.frontend.tokenizer
         if generation.prompt.text is not None or tokenizer is None:
             return generation.prompt.text or ""
-        detokenizer = Detokenizer(tokenizer, (), skip_special=False)
-        return "".join(map(detokenizer.push, generation.prompt.token_ids))
+        if generation not in self._prompt_texts:  # every choice echoes it
+            detokenizer = Detokenizer(tokenizer, (), skip_special=False)
+            self._prompt_texts[generation] = "".join(map(detokenizer.push, generation.prompt.token_ids))
+        return self._prompt_texts[generation]
 
     def _logprobs(self, choice: Choice, token_ids: list[int], positions: list[Scores | None]) -> Json:
         tokenizer, offsets = self.service.frontend.tokenizer, []
@@ -112,3 +118,18 @@ class CompletionReply(ChoicesReply):
         for score in scores:  # parts of characters all read as U+FFFD: the first stands for them
             top.setdefault(self.token_name(score.token_id), finite(score.logprob))
         return top
+
+
+def _check_repeated_scores(generations: list[Generation]) -> None:
+    """A prompt is scored once, and the reply spells that out for each of its choices."""
+    count = sum(
+        (len(each.choices) - 1) * len(each.prompt.token_ids) * (1 + top)
+        for each in generations
+        if (top := each.choices[0].job.sampling.prompt_logprobs) is not None
+    )
+    if count > MAX_REPEATED_SCORES:
+        raise ValidationError(
+            f"the prompt's logprobs, repeated for each choice, are {count}, and the limit is {MAX_REPEATED_SCORES}",
+            param="n",
+            hint="ask for them in a request of its own, with `n` at 1",
+        )

@@ -9,7 +9,7 @@ from firstlight.server.service import Service
 from firstlight.server.turn import ChatRequest
 from firstlight.server.wire import Json, JsonResponse
 
-MAX_CHARACTERS = 2**23  # tokenizing takes many times the memory of the text
+MAX_TEXT_BYTES = 2**23  # each may be a token, and tokenizing takes many times the memory of the text
 
 
 class TokenizeRequest(Request, kw_only=True):
@@ -57,8 +57,8 @@ def count_tokens(service: Service, request: ChatRequest, abandoned: threading.Ev
 
 
 def _encode(service: Service, text: str, *, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise ValidationError(f"the text has {len(text)} characters, and the limit is {MAX_CHARACTERS}", param="prompt")
+    if (size := len(text.encode(errors="replace"))) > MAX_TEXT_BYTES:
+        raise ValidationError(f"the text has {size} bytes, and the limit is {MAX_TEXT_BYTES}", param="prompt")
     return service.frontend.prompts.require_tokenizer("prompt").encode(text, add_special_tokens=add_special_tokens)
 
 

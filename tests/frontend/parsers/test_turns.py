@@ -37,7 +37,7 @@ def test_turns_are_those_of_the_json_however_the_text_arrives(text, size):
 
 
 def test_a_turn_is_given_as_soon_as_the_next_starts():
-    assert TurnReader().push('[{"Start":0,"End":1,"Content":"a"},{"') == [Turn("a", 0.0, 1.0)]
+    assert TurnReader().push('[{"Start":0,"End":1,"Content":"a"},{"S') == [Turn("a", 0.0, 1.0)]
 
 
 def test_a_transcript_cut_anywhere_keeps_the_words_so_far():

@@ -25,7 +25,8 @@ def read_model(config: ModelConfig, layers: Iterable[LayerSpec], **traits: Any) 
         tied_embeddings=config.get("tie_word_embeddings", Boolean(), False),
         **traits,
     )
-    return structs.replace(spec, max_positions=min((_context(rope, trained) for rope in spec.ropes), default=trained))
+    context = min((_context(rope, trained) for rope in spec.ropes), default=trained)
+    return structs.replace(spec, max_positions=min(max(context, 1), COUNT.high))
 
 
 def _context(rope: RopeSpec, trained: int) -> int:
@@ -110,4 +111,5 @@ def without_draft_layers(name: str, spec: ModelSpec) -> str | None:
     """Some checkpoints number the layers of their multi-token prediction head on from the last real one."""
     index = name.removeprefix("model.layers.").partition(".")[0]
     first = len(spec.layers)
-    return None if index.isdecimal() and first <= int(index) < first + spec.num_draft_layers else name
+    is_number = index.isdecimal() and len(index) < 10
+    return None if is_number and first <= int(index) < first + spec.num_draft_layers else name

@@ -141,10 +141,10 @@ def _rule(scheme: Scheme | None, names: Iterable[str] = (), patterns: Iterable[s
     for pattern in rule.patterns:
         try:
             re.compile(pattern)
-        except re.error as error:
+        except (re.error, RecursionError, OverflowError) as error:
             raise ModelError(
                 f"the quantization settings name modules by {quote(pattern)}, which is no regular expression",
-                note=error.msg,
+                note=str(error),
             ) from None
     return rule
 

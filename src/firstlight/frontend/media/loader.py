@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import numpy as np
 from firstlight.config.declare import flag, suggest
 from firstlight.config.host import count_threads
 from firstlight.config.options import MediaIo, MediaOptions
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import OptionError, ValidationError
 from firstlight.frontend.media import decoding
 from firstlight.frontend.media.cache import PreparedCache
@@ -169,7 +169,7 @@ def _new_fetcher(options: MediaOptions, limits: Limits) -> Fetcher:
     if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
         raise OptionError(f"`--allowed-local-media-path` is {quote(folder)}, which is not a folder")
     return Fetcher(
-        Path(folder).expanduser() if folder else None,
+        user_path(folder) if folder else None,
         options.allowed_media_domains,
         options.allow_private_media_addresses,
         limits,

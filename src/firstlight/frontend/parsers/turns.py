@@ -8,8 +8,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
-_BETWEEN = re.compile(r'\}\s*,\s*(?=\{\s*")')
-_LONGEST_BETWEEN = 64
+_BETWEEN = re.compile(r'\}\s*,\s*(?=\{\s*"\w)')  # not at the end of words that spell `}, {`
 _DECODER = json.JSONDecoder(strict=False)
 _FIELD = re.compile(r'"([\w ]{1,20})"\s*:\s*"?([\w.]{1,20})')
 _CONTENT = re.compile(r'"Content"\s*:\s*"')
@@ -30,12 +29,13 @@ class TurnReader:
 
     def push(self, text: str, *, is_last: bool = False) -> list[Turn]:
         """The turns that this text completes."""
-        searched = max(0, len(self._pending) - _LONGEST_BETWEEN)
+        searched = max(0, self._pending.rfind("}"))
         self._pending += text
-        pieces = []
-        while match := _BETWEEN.search(self._pending, searched):
-            pieces.append(self._pending[: match.start() + 1])
-            self._pending, searched = self._pending[match.end() :], 0
+        pieces, start = [], 0
+        for match in _BETWEEN.finditer(self._pending, searched):
+            pieces.append(self._pending[start : match.start() + 1])
+            start = match.end()
+        self._pending = self._pending[start:]
         if is_last:
             pieces.append(self._pending)
         return [turn for turn in map(_read_turn, pieces) if turn.text]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 from urllib.request import Request, urlopen
 
+from firstlight.config.text_files import user_path
 from firstlight.exceptions import OptionError, ResourceError
 
 _SILENCE_S = 60
@@ -27,7 +28,7 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
     """What can be read only once is copied to a temporary file."""
     with ExitStack() as stack:
         try:
-            opened = urlopen(name, timeout=_SILENCE_S) if is_url(name) else Path(name).expanduser().open("rb")
+            opened = urlopen(name, timeout=_SILENCE_S) if is_url(name) else user_path(name).open("rb")
             file = source = stack.enter_context(opened)
             if is_url(name) or not stat.S_ISREG(os.fstat(source.fileno()).st_mode):
                 file = stack.enter_context(tempfile.TemporaryFile())
@@ -42,9 +43,9 @@ def open_input(name: str) -> Iterator[IO[bytes]]:
 def output_path(name: str, folder: str | None) -> Path:
     """For a URL, the file that collects its results: the same in each run, even if the URL is signed anew."""
     if not is_url(name):
-        return Path(name).expanduser()
+        return user_path(name)
     key = hashlib.sha256(_shown(name).encode()).hexdigest()[:16]
-    return Path(folder or ".").expanduser() / f"firstlight-batch-{key}.jsonl"
+    return user_path(folder or ".") / f"firstlight-batch-{key}.jsonl"
 
 
 def upload(path: Path, url: str) -> None:
