@@ -16,6 +16,7 @@ from firstlight.log import logger
 
 # The bounds on ShareGPT's conversations that vLLM keeps, so that figures can be compared.
 _LEAST_TOKENS, _MOST_PROMPT_TOKENS, _MOST_TOKENS = 4, 1024, 2048
+_MAX_FILE_BYTES = 2**32  # the usual file of ShareGPT is over the limit for other text
 _Record = TypeVar("_Record")
 
 
@@ -138,7 +139,7 @@ def _made_up(wording: Wording, units: list[int], num_output_tokens: int) -> Samp
 def _read_records(path: str, shape: type[_Record]) -> list[_Record]:
     """From one JSON list, or from JSON Lines."""
     try:
-        text = read_text(user_path(path))
+        text = read_text(user_path(path), _MAX_FILE_BYTES)
     except ModelError as error:
         raise OptionError(error.message, note=error.note, hint=error.hint) from None
     records: list[_Record] = []
