@@ -12,7 +12,7 @@ from typing import Literal
 Extra = Literal["media", "ray", "transformers", "triton"]
 
 REQUIREMENTS: dict[Extra, list[str]] = {  # as in pyproject.toml
-    "media": ["av>=18.1", "pillow>=11"],
+    "media": ["av>=18.1,<19", "pillow>=11"],
     "ray": ["ray>=2.50"],
     "transformers": ["transformers>=5.0"],
     "triton": ["triton>=3.6"],

@@ -1,7 +1,7 @@
 """What `make dist` builds, installed as a stranger would: outside the checkout, in a new environment.
 
-FIRSTLIGHT_TEST_PYTHON names another Python to install with. That one keeps any torch that it has, and takes the newest
-of the other dependencies in place of constraints.txt's.
+Only torch is pinned, so a dependency's new release that breaks an install shows here. FIRSTLIGHT_TEST_PYTHON names
+another Python to install with, which keeps any torch that it has.
 """
 
 import json
@@ -53,7 +53,7 @@ class Environment:
     def variables(self):
         """With no program on PATH but the environment's own."""
         kept = {name: value for name, value in OUTSIDE.items() if name not in ("CC", "CXX")}
-        return kept | {"PATH": str(self.folder / "bin"), "PIP_COMPILE": "0"}
+        return kept | {"PATH": str(self.folder / "bin"), "XDG_STATE_HOME": str(self.folder), "PIP_COMPILE": "0"}
 
     def run(self, *arguments, **keywords):
         return run(self.python, *arguments, **{"env": self.variables, "cwd": self.folder} | keywords)
@@ -108,7 +108,9 @@ def wheel(dist):
 @pytest.fixture(scope="module")
 def installed(wheel, tmp_path_factory):
     environment = Environment(tmp_path_factory.mktemp("environment"))
-    sharing, pins = (["--system-site-packages"], []) if OTHER_PYTHON else ([], ["-c", ROOT / "constraints.txt"])
+    sharing, pins = (
+        (["--system-site-packages"], []) if OTHER_PYTHON else ([], [f"torch=={torch.__version__.partition('+')[0]}"])
+    )
     run(OTHER_PYTHON or sys.executable, "-m", "venv", *sharing, environment.folder)
     report = json.loads(environment.run("-m", "pip", "install", "--quiet", "--report", "-", *pins, wheel))
     environment.brought = frozenset(each["metadata"]["name"].lower() for each in report["install"])
