@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from firstlight.cli.flags import CommandLine
-from firstlight.config.catalogue import KNOWN
+from firstlight.config.catalogue import KNOWN, secrets_among
 from firstlight.config.declare import Option, flag
 from firstlight.config.text_files import user_path
 from firstlight.exceptions import OptionError
@@ -37,10 +37,7 @@ class Arguments:
 
     @property
     def secrets(self) -> list[str]:
-        given = [value for name, value in self.values.items() if name in KNOWN and KNOWN[name].secret]
-        return [
-            each for value in given for each in (value if isinstance(value, list) else [value]) if type(each) is str
-        ]
+        return secrets_among(self.values)
 
 
 class _AnyOption(dict[str, Option]):

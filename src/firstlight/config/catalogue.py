@@ -64,3 +64,10 @@ def for_server(given: Mapping[str, Any]) -> tuple[EngineOptions, ServerOptions]:
         EngineOptions(**{name: values[name] for name in values.keys() & _ENGINE}),
         ServerOptions(**{name: values[name] for name in values.keys() & _SERVER}),
     )
+
+
+def secrets_among(values: Mapping[str, Any]) -> list[str]:
+    """The keys and tokens in options that have not been checked."""
+    given = (value for name, value in values.items() if name in KNOWN and KNOWN[name].secret)
+    listed = (each for value in given for each in (value if isinstance(value, list) else [value]))
+    return [each for each in listed if isinstance(each, str)]

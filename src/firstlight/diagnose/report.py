@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from firstlight.config.catalogue import KNOWN
+from firstlight.config.catalogue import KNOWN, secrets_among
 from firstlight.config.declare import flag
 from firstlight.config.text_files import user_path
 from firstlight.exceptions import FirstlightError, OptionError, ResourceError
@@ -70,9 +70,7 @@ class Report:
             ) from None
 
     def redact(self, text: str) -> str:
-        given = (value for name, value in self.options.items() if name in KNOWN and KNOWN[name].secret)
-        secrets = [each for value in given for each in (value if isinstance(value, list) else [value])]
-        return "\n".join(map(printable, redact(text, [each for each in secrets if isinstance(each, str)]).splitlines()))
+        return "\n".join(map(printable, redact(text, secrets_among(self.options)).splitlines()))
 
     def save(self, error: FirstlightError, *, anywhere: bool = False) -> Path | None:
         """Writes the file that was asked for. With `anywhere`, also the termination log, or else a default file."""
