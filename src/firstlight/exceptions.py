@@ -3,15 +3,28 @@
 _LONGEST_LINE = 1500
 
 
+def _one_line(text: str) -> str:
+    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in _shortened(text))
+    return _shortened(text)
+
+
+def _shortened(text: str) -> str:
+    kept = _LONGEST_LINE // 2 - 3
+    return text if len(text) <= _LONGEST_LINE else f"{text[:kept]} ... {text[-kept:]}"
+
+
 class FirstlightError(Exception):
     """`kind` is the failure's id in docs/troubleshooting.md, where it has one."""
 
     exit_status = 1
     details = ""  # tracebacks and the like, for the report file
+    _quotes_input = False  # from files or arguments. Each part then stays one printable line, whatever those hold
 
     def __init__(
         self, message: str, *, note: str | None = None, hint: str | None = None, kind: str | None = None
     ) -> None:
+        if self._quotes_input:
+            message, note, hint = _one_line(message), note and _one_line(note), hint and _one_line(hint)
         super().__init__(message)
         self.message = message
         self.note = note
@@ -23,29 +36,11 @@ class FirstlightError(Exception):
         return "\n".join(label + text for label, text in labelled if text)
 
 
-class _InputError(FirstlightError):
-    """Its parts quote files and arguments. Each stays one printable line, whatever those hold."""
-
-    def __init__(
-        self, message: str, *, note: str | None = None, hint: str | None = None, kind: str | None = None
-    ) -> None:
-        super().__init__(_one_line(message), note=note and _one_line(note), hint=hint and _one_line(hint), kind=kind)
-
-
-def _one_line(text: str) -> str:
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in _shortened(text))
-    return _shortened(text)
-
-
-def _shortened(text: str) -> str:
-    kept = _LONGEST_LINE // 2 - 3
-    return text if len(text) <= _LONGEST_LINE else f"{text[:kept]} ... {text[-kept:]}"
-
-
-class OptionError(_InputError, ValueError):
+class OptionError(FirstlightError, ValueError):
     """An option of `firstlight serve` or `LLM` cannot be honoured."""
 
     exit_status = 2
+    _quotes_input = True
 
     def __init__(
         self, message: str, *, note: str | None = None, hint: str | None = None, kind: str | None = "bad-argument"
@@ -53,10 +48,11 @@ class OptionError(_InputError, ValueError):
         super().__init__(message, note=note, hint=hint, kind=kind)
 
 
-class ModelError(_InputError):
+class ModelError(FirstlightError):
     """The model is missing, damaged or not supported."""
 
     exit_status = 3
+    _quotes_input = True
 
 
 class ResourceError(FirstlightError, ValueError):
