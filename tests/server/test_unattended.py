@@ -7,9 +7,11 @@ import signal
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import openai
+import psutil
 import pytest
 
 from firstlight.config.server_options import ServerOptions
@@ -216,3 +218,15 @@ def test_listening_beyond_loopback_without_a_key_warns(caplog, host, key, warns)
     with bind(options) as listener:
         announce(listener, options)
     assert ("anyone who can reach" in caplog.text) == warns
+
+
+@pytest.mark.full
+def test_the_front_gives_back_what_large_requests_took(tiny_llama, tmp_path):
+    def resident_mib():
+        return psutil.Process(server.process.pid).memory_info().rss / 2**20
+
+    with serve(tmp_path, tiny_llama) as server, ThreadPoolExecutor(4) as pool:
+        before = resident_mib()
+        counts = pool.map(lambda _: server.json("/tokenize", {"prompt": "a b " * 50_000})["count"], range(8))
+        assert min(counts) >= 100_000
+        assert wait_until(lambda: resident_mib() < before + 25)  # glibc's defaults keep 70

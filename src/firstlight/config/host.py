@@ -75,11 +75,21 @@ def allow_many_open_files() -> None:
 
 
 def give_back_freed_memory() -> None:
-    """glibc keeps what a start has freed, since later allocations lie beyond it. Other C libraries lack the call."""
+    """glibc keeps freed memory that has later allocations beyond it. Other C libraries lack the call."""
     import ctypes
 
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_heaps_short() -> None:
+    """Left alone, glibc comes to keep up to 64 MiB at the end of each thread's heap, which no trim gives back."""
+    import ctypes
+
+    m_trim_threshold, m_mmap_threshold = -1, -3
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 128 * 2**10)
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
 
 
 def count_oom_kills(root: Path = Path("/")) -> int:

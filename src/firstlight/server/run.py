@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from firstlight.config.host import allow_many_open_files
+from firstlight.config.host import allow_many_open_files, give_back_freed_memory, keep_heaps_short
 from firstlight.config.options import EngineOptions
 from firstlight.config.server_options import ServerOptions
 from firstlight.diagnose.report import as_fatal
@@ -58,6 +58,7 @@ class _Server(uvicorn.Server):
         await super().on_tick(counter)
         if counter % _TICKS_PER_SECOND == 0:
             self._connections.drop_stalled()
+            give_back_freed_memory()  # or each thread keeps what its largest request took
         if counter % (_TICKS_PER_SECOND * _REPORT_S) == 0 and self.service:
             self.service.metrics.log_figures()
         now, num_requests = time.monotonic(), self.service.admission.num_requests if self.service else 0
@@ -100,6 +101,7 @@ def run_server(model: EngineOptions, options: ServerOptions, engine: Replicas, l
     for library in ("uvicorn", "asyncio"):
         logging.getLogger(library).addHandler(handler)
     allow_many_open_files()
+    keep_heaps_short()
     server = _Server(config, options, engine, status)
 
     def load_model() -> None:
