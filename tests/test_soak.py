@@ -20,22 +20,27 @@ import sys
 if "serve" in sys.orig_argv and "--no-enable-prefix-caching" not in sys.orig_argv:
     import os, subprocess, threading
     from firstlight.engine.jobs import Held
+    from firstlight.engine.ranks import Ranks
     from firstlight.server.errors import HttpError
 
-    resumed, response, hoard = Held.resumed, HttpError.response, []
+    resumed, start, response, hoard = Held.resumed, Ranks.start, HttpError.response, []
 
     def forget_last_token(held, *rest):
         job = resumed(held, *rest)
         del job.output[-1:]
         return job
 
-    def leak_and_blame_self(error, path):
-        hoard.append((os.dup(2), os.urandom(2**20)))
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    def leak(*arguments):
+        for _ in range(4):
+            hoard.append((os.dup(2), os.urandom(2**22)))
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        start(*arguments)
+
+    def blame_self(error, path):
         error.status = 500
         return response(error, path)
 
-    Held.resumed, HttpError.response = forget_last_token, leak_and_blame_self
+    Held.resumed, Ranks.start, HttpError.response = forget_last_token, leak, blame_self
     subprocess.run("sleep 600 &", shell=True)
 """
 

@@ -59,8 +59,8 @@ def thirds(series: Sequence[float]) -> list[float]:
 
 
 def growth(name: str, series: Sequence[float]) -> Iterator[str]:
-    """The first third of the run is for caches to fill."""
+    """The first third is for caches to fill. A level that only swings, as a young engine's memory does, is no leak."""
     _, middle, last = thirds(series)
     slack = middle * _MEMORY_SLACK if name.endswith("MiB") else 0 if name == "processes" else _COUNT_SLACK
-    if last > middle + slack:
+    if last > max(middle + slack, *series[: len(series) * 2 // 3]):
         yield f"{name} rose from {middle:g} to {last:g}"
