@@ -16,6 +16,8 @@ from tests.support.shards import logprobs_of, native, split_config
 
 LAYOUTS = {kind: Quantized(kind, size, scale_dtype=torch.float16) for kind, size in (("int8", 64), ("int4", 32))}
 FAMILIES = ["llama", *(pytest.param(name, marks=pytest.mark.full) for name in ("qwen3.5-moe-per-expert", "ling"))]
+# A router's near tie can fall either way, and a recurrent layer carries that to all later tokens.
+EVERY_EXPERT = {"ling": {"num_experts": 8, "num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}}
 
 
 def rounded(published, kind, *, vocabulary):
@@ -47,7 +49,7 @@ def test_with_float_inputs_a_model_is_its_rounded_weights(family, tmp_path):
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_rounding_the_inputs_costs_a_small_part_of_what_rounding_the_weights_does(family, kind, tmp_path):
     """Inputs have 8 bits more than int8 weights and 4 more than int4, so 1/256 and 1/16 of their error."""
-    plain, share = make(family), {"int8": 1 / 64, "int4": 1 / 4}[kind]
+    plain, share = make(family, **EVERY_EXPERT.get(family, {})), {"int8": 1 / 64, "int4": 1 / 4}[kind]
     folder, expected = plain.write(tmp_path), rounded(plain, kind, vocabulary=True)
     for kernels in (native(), TorchKernels()):
         got = logprobs(folder, kernels, quantization=kind)
