@@ -28,6 +28,7 @@ def test_a_missing_model(monkeypatch):
     assert "'nobody/nothing' is not a folder, and cannot be downloaded" in refusal("nobody/nothing", *LOCAL)
 
 
+@pytest.mark.full
 def test_a_broken_checkpoint(tiny_llama, tmp_path):
     folder = copy_of(tiny_llama, tmp_path)
     edit_json(folder / "config.json", hidden_size=96)

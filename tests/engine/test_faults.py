@@ -139,6 +139,7 @@ def test_without_the_compiled_library_pytorch_answers_and_the_cost_is_told(tiny_
 
 
 @pytest.mark.parametrize("how", ["segfault", pytest.param("hang", marks=full), pytest.param("raise", marks=full)])
+@pytest.mark.full
 def test_a_rung_that_fails_on_the_first_real_request_is_struck_out(tiny_llama, answers, inject, caplog, how):
     inject(faults.in_kernel, how, RUNGS[0])
     with start(tiny_llama, stall_timeout=3 if how == "hang" else 30) as llm:

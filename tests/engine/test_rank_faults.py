@@ -100,6 +100,7 @@ def test_idle_ranks_sleep(pair):
         pytest.param(0, "segfault", "rank 0 was ended by SIGSEGV", marks=full),
     ],
 )
+@pytest.mark.full
 def test_a_dead_rank_is_named_and_streams_resume(pair, folder, caplog, rank, how, told):
     assert_resumes_bit_for_bit(pair, folder, rank, how)
     (line,) = caplog.messages

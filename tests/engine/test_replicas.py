@@ -212,6 +212,7 @@ def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
         open_site(EngineOptions(model="m", distributed_executor_backend="ray"))
 
 
+@pytest.mark.full
 def test_two_real_replicas_answer_alike_and_count_apart(tiny_llama, tmp_path):
     with serve(tmp_path, tiny_llama, "-dp", 2) as server:
 

@@ -119,6 +119,7 @@ def test_an_engine_that_dies_of_every_request_ends_the_server(tiny_llama, tmp_pa
         assert "even a plain one of our own\nnote: it exited with status 7" in server.log.read_text()
 
 
+@pytest.mark.full
 def test_wait_gives_up_on_silence_and_on_a_server_that_goes_away(tiny_llama, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -139,6 +139,7 @@ def test_a_client_that_leaves_during_prefill_frees_its_blocks(guarded):
     assert wait_until(guarded.is_idle)
 
 
+@pytest.mark.full
 def test_a_waiting_stream_gets_comments_and_the_log_gets_figures(guarded):
     with open_request(guarded, ENDLESS):
         wait_until(lambda: load(guarded) == 1)
