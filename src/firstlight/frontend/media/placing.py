@@ -58,8 +58,7 @@ class Placing:
             if token_id == pattern[0] and token_ids[start : start + len(pattern)] == pattern
         ]
         slots = set(self._slots.values())
-        num_slots = sum(medium.num_tokens for _, prepared in self._items for medium in prepared.media)
-        if len(found) != len(self._items) and sum(map(slots.__contains__, token_ids)) == num_slots:
+        if len(found) != len(self._items) and sum(map(slots.__contains__, token_ids)) == self._num_slots:
             self._arrange_by_slots(token_ids)
             return token_ids
         self._arrange([kind for _, kind in found])
@@ -72,11 +71,10 @@ class Placing:
     def place(self, token_ids: list[int]) -> Placed:
         slots = set(self._slots.values())
         positions = [position for position, token_id in enumerate(token_ids) if token_id in slots]
-        needed = sum(medium.num_tokens for _, prepared in self._items for medium in prepared.media)
-        if len(positions) != needed:
+        if len(positions) != self._num_slots:
             names = " and ".join(quote(marks.slot) for marks in self._marks.values())
             raise self._items[0][0].refuse(
-                f"the prompt has {len(positions)} tokens of {names}, and its media fill {needed}",
+                f"the prompt has {len(positions)} tokens of {names}, and its media fill {self._num_slots}",
                 hint="take that token out of the text",
             )
         placed: Placed = []
@@ -90,6 +88,10 @@ class Placing:
                 placed[-1].append(structs.replace(medium, start=start))
                 taken += count
         return placed
+
+    @property
+    def _num_slots(self) -> int:
+        return sum(medium.num_tokens for _, prepared in self._items for medium in prepared.media)
 
     @cached_property
     def _slots(self) -> dict[MediaKind, int]:
