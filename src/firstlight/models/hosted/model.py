@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from firstlight.config.families.hosted import HostedSettings, cannot_host
+from firstlight.config.quantization.packed import WRONG_CONFIG
 from firstlight.config.spec import KvSpec, ModelSpec
 from firstlight.exceptions import ModelError
 from firstlight.kernels.interface import KvCache
@@ -120,7 +121,7 @@ def _load(settings: HostedSettings, backend: Backend, attention: str) -> Any:
                 raise ModelError(
                     f"the checkpoint does not fit {type(model).__name__}",
                     note=f"{key.replace('_', ' ')}: {quote(sorted(names))}",
-                    hint="download it again, and check that config.json and `--hf-overrides` belong to these weights",
+                    hint=f"download it again, and {WRONG_CONFIG}",
                 )
     model.eval().requires_grad_(False)
     swap_weights(model, backend)
